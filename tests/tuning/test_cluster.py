@@ -12,7 +12,9 @@ from support.planted import THREADS
 from tunegen.errors import TunegenError
 from tunegen.kernels.gpus import Gpu
 from tunegen.ops import get_op
-from tunegen.tuning.ray_session import connected
+from tunegen.tuning import cluster
+from tunegen.tuning.ray_session import connected, staying_local
+from tunegen.tuning.settings import Settings
 from tunegen.tuning.store import Store
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
@@ -43,3 +45,14 @@ def test_a_mistyped_address_is_refused_at_once():
         for address, cause in (f"127.0.0.1:{deaf.getsockname()[1]}", "refused"), ("locale", "HOST:PORT"):
             with pytest.raises(TunegenError, match=cause), connected(address):
                 pass
+
+
+@pytest.mark.parametrize(("db", "expected"), [(None, ".local/share/tunegen/tunegen.db"), ("~/mine.db", "mine.db")])
+def test_a_local_cluster_stores_its_results_in_the_users_home_and_not_in_rays(tmp_path, monkeypatch, db, expected):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("TUNEGEN_DB")
+    monkeypatch.delenv("XDG_DATA_HOME", raising=False)
+    monkeypatch.setattr(cluster, "connected", lambda address: staying_local())
+    monkeypatch.setattr(cluster, "_kinds_of_gpu", lambda ray, connect: {})
+    list(cluster.tune_on_cluster([], Settings(), db, "local"))
+    assert list(tmp_path.rglob("*.db")) == [tmp_path / expected]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tunegen.errors import TunegenError
-from tunegen.files import StrPath
+from tunegen.files import StrPath, database_path
 from tunegen.kernels.gpus import Gpu
 from tunegen.ops.folders import load_folder, loaded_folders
 from tunegen.problems import Problem
@@ -46,9 +46,10 @@ def tune_on_cluster(
     connect: Connect = on_current_device,
 ) -> Generator[Outcome, None, None]:
     """An outcome for each problem and kind of GPU, as soon as it is stored."""
+    path = database_path(db)  # now, because a local cluster runs with a scratch folder for a home
     with connected(address) as ray, ExitStack() as stack:
         kinds = _kinds_of_gpu(ray, connect)
-        store = stack.enter_context(Store(db))
+        store = stack.enter_context(Store(path))
         on_total(len(problems) * len(kinds))
         tasks = {}
         for gpu, nodes in kinds.items():
