@@ -5,6 +5,7 @@ import torch
 from support.gpu import assert_matches, views
 
 import tunegen
+from tunegen.runtime.linear import _launch, _Prepared
 
 W, X = tunegen.quantize(torch.randn(24, 200)), torch.randn(2, 3, 200).half()
 
@@ -13,6 +14,13 @@ def test_linear_on_views_and_empty_batches():
     for x in (*views(X), X[0, 0], X[:0], X[:, :0], X.bfloat16()):
         bias = torch.randn(24).to(x.dtype)
         assert_matches(tunegen.linear(x, W, bias), x, W, bias)
+
+
+def test_linear_aligns_what_it_gives_a_kernel():
+    x, bias = torch.ones(201).half()[1:], torch.ones(25).half()[1:]
+    launches = []
+    _launch(_Prepared(lambda m, *addresses: launches.append(addresses), 1, (24,)), x, (), bias)
+    assert [address % 16 for address in launches[0]] == [0, 0, 0]
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ def _launch(prepared: _Prepared, x: Tensor, weight_addresses: tuple[int, ...], b
     if bias is None:
         launcher(m, address, *weight_addresses, y.data_ptr())
     else:
-        bias = bias.contiguous()
+        bias = aligned(bias)
         launcher(m, address, *weight_addresses, bias.data_ptr(), y.data_ptr())
     return y
 
