@@ -16,6 +16,7 @@ from tunegen.ops.folders import loaded_folders
 
 GPU = Gpu.of_architecture("sm_90a")
 TEMPLATE, SPACE, OP = "mine.cu.j2", "mine.toml", "op.py"
+PRESET = "[[presets]]\nconfig.ITEMS = 2\n"
 
 
 @pytest.fixture
@@ -80,6 +81,8 @@ def test_new_refuses_a_bad_name_and_overwrites_nothing(folder, monkeypatch, caps
         (SPACE, "[knobs.ITEMS]", "[knobs.items]", "capitals"),
         (SPACE, "[knobs.ITEMS]", "[knobs.N]", "hide"),
         (SPACE, 'op = "mine"', 'op = "mien"', "mien"),
+        (SPACE, "[knobs.THREADS]", f"{PRESET}near.M = 1\n[knobs.THREADS]", "no field 'M'"),
+        (SPACE, "[knobs.THREADS]", f"{PRESET}near.m = 0\n[knobs.THREADS]", "m must be a whole number"),
         (OP, "tunegen.Size()}", "tunegen.Sise()}", "Sise"),
         (OP, "def tensors(self, p):", "def tensors(self, p)", "SyntaxError"),
     ],

@@ -8,13 +8,13 @@ import traceback
 import types
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from tunegen.errors import InvalidValue
 from tunegen.files import StrPath
 from tunegen.kernels.family import Family
 from tunegen.kernels.launch import ROWS
-from tunegen.kernels.space import line_of, read_space
+from tunegen.kernels.space import Space, line_of, read_space
 from tunegen.kernels.templating import environment, located_errors
 from tunegen.kernels.text import read_source
 from tunegen.ops import OPS, families
@@ -81,17 +81,31 @@ def _read_families(folder: Path, ops: Mapping[str, Op], taken: Iterable[str]) ->
         if not space_path.exists():
             raise InvalidValue(f"{template} needs its search space beside it, as {space_path.name}")
         space = read_space(space_path)
-        if space.op not in ops:
-            reason = f"there is no op {space.op!r}; the ops are {', '.join(ops)}, and op.py can add one"
-            raise InvalidValue(f"{space_path}:{line_of('op', read_source(space_path))}: {reason}")
-        fields = {field.upper() for field in (*ops[space.op].fields, *ops[space.op].variants)}
-        if knob := min(fields & space.knobs.keys(), default=None):
-            reason = f"the knob {knob} would hide the field {knob.lower()} of {space.op}"
-            raise InvalidValue(f"{space_path}:{line_of(knob, read_source(space_path))}: {reason}")
+        _check_space(space, space_path, ops)
         with located_errors(template):
             environment(folder).get_template(template.name)
         found[name] = Family(name, template, space)
     return found
+
+
+def _check_space(space: Space, path: Path, ops: Mapping[str, Op]) -> None:
+    """What a space can only get wrong beside its op."""
+
+    def refuse(word: str, reason: str) -> NoReturn:
+        raise InvalidValue(f"{path}:{line_of(word, read_source(path))}: {reason}")
+
+    if space.op not in ops:
+        refuse("op", f"there is no op {space.op!r}; the ops are {', '.join(ops)}, and op.py can add one")
+    op = ops[space.op]
+    for field in (*op.fields, *op.variants):
+        if field.upper() in space.knobs:
+            refuse(field.upper(), f"the knob {field.upper()} would hide the field {field} of {op.name}")
+    for near, _ in space.presets:
+        for field, value in near.items():
+            if field not in op.fields:
+                refuse("presets", f"{op.name} has no field {field!r} to be near; its fields are {', '.join(op.fields)}")
+            if field in op.sizes and (type(value) is not int or value < 1):
+                refuse("presets", f"the preset near {near}: {field} must be a whole number from 1 up")
 
 
 def _read_ops(path: Path, taken: Iterable[str]) -> dict[str, Op]:
