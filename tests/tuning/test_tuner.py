@@ -2,10 +2,12 @@
 
 import dataclasses
 import itertools
+import shutil
 
 import pytest
 from support.planted import GPU, THREADS, recording
 
+import tunegen
 from tunegen.ops import get_op
 from tunegen.tuning.budget import Budget
 from tunegen.tuning.cluster import _in_fixed_batches
@@ -59,6 +61,19 @@ def test_an_interrupted_search_goes_on_and_repeats_no_trial(store):
     (outcome,) = tune(store, second := Watched(), trials=12)
     assert len(second.tried) == 7
     assert len({*first.tried, *second.tried}) == outcome.statuses.total() == 12
+
+
+@pytest.mark.parametrize("interrupted_after", [1, 5])
+def test_a_search_of_one_family_does_not_resume_anothers_trials(store, tmp_path, interrupted_after):
+    folder = tmp_path / "planted"
+    for suffix in (".toml", ".cu.j2"):
+        shutil.copy(folder / f"planted{suffix}", folder / f"second{suffix}")
+    tunegen.load_folder(folder)
+    with pytest.raises(KeyboardInterrupt):
+        tune(store, Watched(most=interrupted_after))
+    scores = [(each._replace(family=name), 5.0) for each in recording().candidates for name in ("planted", "second")]
+    (outcome,) = tune(store, RecordedMeasurer(Recording(scores), GPU), trials=1, templates=("second",))
+    assert (outcome.winner.template, outcome.statuses) == ("second", {"ok": 1})
 
 
 def test_trials_of_another_compiler_are_not_resumed(store):

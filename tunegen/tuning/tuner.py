@@ -65,7 +65,8 @@ class Tuner:
                     if upcoming not in self._sifted:
                         names = self._settings.families(upcoming)
                         self._sifted[upcoming] = self._sifter.submit(self._measurer.candidates, upcoming, names)
-                earlier = cut_short.get(problem, [])
+                families = self._settings.families(problem)
+                earlier = [trial for trial in cut_short.get(problem, []) if trial.template in families]
                 outcome = self._outcome(problem, earlier[0].run if earlier else run, earlier, self._explore)
                 yield outcome
                 yield from self._handed_down(outcome, problems[: problems.index(problem)], run)
