@@ -136,6 +136,13 @@ def test_a_duration_ends_the_search(store):
     assert outcome.statuses.total() == 1
 
 
+def test_a_duration_ends_a_search_in_which_every_candidate_fails(store):
+    broken = RecordedMeasurer(Recording((candidate, None) for candidate in recording().candidates), GPU)
+    broken.width = 1
+    (outcome,) = Tuner(store, broken, Settings(Budget(seconds=1e-9))).tune([get_op("triple").problem(m=8, n=64)])
+    assert "no candidate passed, of 20 tried" in outcome.error
+
+
 def test_the_time_between_two_commands_is_not_counted_as_spent(store):
     (outcome,) = tune(store, Watched(), trials=1)
     trial = store.trials(outcome.problem, GPU)[0]

@@ -23,6 +23,7 @@ _SLOW_US = 50  # timing more than the least of such kernels in full takes too lo
 _FINALIST_MARGIN = 1.08  # a brief timing is not off by more
 _LEAST_GAIN = 0.005
 _DISTURBED_NOISE = 0.08
+_UNCLOCKED_FAILURES = 20  # or a search in which nothing passes would never spend its seconds
 
 
 class Verdict(NamedTuple):
@@ -64,7 +65,8 @@ class Contest:
     ) -> None:
         """Keep the measurer busy until the budget or the candidates run out."""
         pending: dict[Future[Measurement], Candidate] = {}
-        asked, earlier_seconds, began = len(latest(self.trials)), seconds_spent(self.trials), None
+        earlier_trials, earlier_seconds = len(latest(self.trials)), seconds_spent(self.trials)
+        asked, began = earlier_trials, None
         while True:
             seconds = earlier_seconds + (time.monotonic() - began if began else 0)
             self.on_progress(self.problem, budget.share_spent(asked - len(pending), seconds))
@@ -78,8 +80,11 @@ class Contest:
             self._record(results)
             for candidate, measurement in results:
                 tell(candidate, measurement.time_us)
-                if measurement.time_us and not began:  # the wait for the GPU's process is not searching
-                    began = time.monotonic()
+            # The wait for the GPU's process is not searching, and only compile errors come back during it.
+            timed = any(measurement.time_us for _, measurement in results)
+            answered = asked - len(pending) - earlier_trials
+            if not began and (timed or answered >= _UNCLOCKED_FAILURES):
+                began = time.monotonic()
 
     def decide(self, stored: Candidate | None, default: Candidate | None, default_may_win: bool) -> Verdict:
         """Check the finalists, the stored winner and the default again, time them in turns, and store the winner."""
