@@ -7,7 +7,7 @@ from tunegen.errors import InvalidValue
 from tunegen.files import SEARCH_SPACES
 from tunegen.kernels.text import read_source
 from tunegen.ops import OPS, families
-from tunegen.ops.folders import NAME
+from tunegen.ops.op_file import NAME
 
 _STARTER = Path(__file__).with_name("starter")
 
