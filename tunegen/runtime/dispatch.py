@@ -4,36 +4,30 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
-from tunegen import files
 from tunegen.errors import InvalidValue
-from tunegen.files import StrPath, database_path
+from tunegen.files import StrPath
 from tunegen.kernels.family import Kernel
 from tunegen.kernels.gpus import Gpu
 from tunegen.kernels.space import Config
 from tunegen.kernels.templating import Illegal
 from tunegen.ops import families_of, folders, get_op
 from tunegen.problems import Problem
-from tunegen.runtime.database import StoredWinners
+from tunegen.runtime import sources
 from tunegen.runtime.defaults import default_config
 from tunegen.runtime.gpu_names import find_gpu
 from tunegen.runtime.nearest import nearest_keys
-from tunegen.runtime.tables import Key, in_order, key_of, read_table, row_key
+from tunegen.runtime.tables import Key, in_order, row_key
 from tunegen.runtime.winner import Winner
 
 FARTHEST_ROW = 3.0
 """Beyond this `Problem.distance`, a winner that does not suit a problem is a worse guess than the default."""
-_MOST_FAR_ROWS = 64
-
-Rows = Mapping[Key, Winner]
+_MOST_FAR_ROWS = 64  # each costs a run of its template, which a first call waits for
 
 generation = 0
 """Changes whenever the same problem may get another kernel."""
-
-_table: Rows | None = None
 
 
 class Choice(NamedTuple):
@@ -48,7 +42,7 @@ class Choice(NamedTuple):
 def lookup(op: str = "w4a16", *, gpu: str | None = None, db: StrPath | None = None, **fields: Any) -> Choice:
     """The kernel that serves a problem: `lookup("w4a16", m=1, n=4096, k=4096, gpu="H100")`. It never tunes."""
     device = _current_gpu() if gpu is None else gpu
-    variables = os.environ.get("TUNEGEN_TABLE"), os.environ.get("TUNEGEN_DB")
+    variables = os.environ.get("TUNEGEN_TABLE"), os.environ.get("TUNEGEN_DB")  # so that a change misses the cache
     db = None if db is None else os.fspath(db)
     try:
         template, config, time_us, match = _lookup(op, device, db, variables, **fields)
@@ -59,16 +53,16 @@ def lookup(op: str = "w4a16", *, gpu: str | None = None, db: StrPath | None = No
 
 def use_table(path: StrPath | None) -> None:
     """Serve an exported table's winners before any others. None goes back to TUNEGEN_TABLE, if that is set."""
-    global _table
-    _table = None if path is None else _table_rows(path)
+    sources.give_table(path)
     refresh()
 
 
 def refresh() -> None:
     """Forget what was read, so that the next lookup sees the files as they are now."""
     global generation
-    for cached in (_read_sources, _lookup_bucket, _lookup):
-        cached.cache_clear()
+    sources.forget()
+    _lookup_bucket.cache_clear()
+    _lookup.cache_clear()
     generation += 1
 
 
@@ -78,7 +72,7 @@ folders.after_loading.append(refresh)
 def choose(problem: Problem, gpu: Gpu, db: StrPath | None = None) -> Choice:
     """A row must be legal with the problem's variants, but it was measured, and goes stale, without them."""
     problem = problem.bucketed()
-    for winner in _rows_at(row_key(problem.op.name, problem.fields, gpu), db):
+    for winner in sources.rows_at(row_key(problem.op.name, problem.fields, gpu), db):
         if (config := _legal_config(winner, problem, gpu)) is not None:
             return Choice(winner.template, config, winner.time_us, "stale" if is_stale(winner) else "exact")
     for winner in _borrowed_winners(problem, gpu, db):
@@ -102,39 +96,43 @@ def _borrowed_winners(problem: Problem, gpu: Gpu, db: StrPath | None) -> Iterato
 
 def nearest_winners(problem: Problem, gpu: Gpu, db: StrPath | None = None, limit: float = math.inf) -> Iterator[Winner]:
     """The op's winners on this architecture: this GPU's first, and the nearest first."""
-    return (winner for key in nearest_keys(problem.bucketed(), gpu, _keys(db), limit) for winner in _rows_at(key, db))
+    keys = nearest_keys(problem.bucketed(), gpu, sources.keys(db), limit)
+    return (winner for key in keys for winner in sources.rows_at(key, db))
 
 
 def visible_winners(db: StrPath | None = None, gpu: str | None = None, op: str | None = None) -> list[Winner]:
     """For each problem and GPU, the row that lookup takes; if it can take none, the first that it tries."""
-    keys = filter(key_filter(db, gpu, op), _keys(db))
+    keys = filter(key_filter(db, gpu, op), sources.keys(db))
 
     def first_usable(rows: list[Winner]) -> Winner:
         return rows[0] if len(rows) == 1 else next(filter(_own_kernel, rows), rows[0])
 
-    return in_order(first_usable(_rows_at(key, db)) for key in keys)
+    return in_order(first_usable(sources.rows_at(key, db)) for key in keys)
 
 
 def key_filter(db: StrPath | None, gpu: str | None, op: str | None) -> Callable[[Key], bool]:
     """Which rows `--gpu` and `--op` select. An architecture selects all of its GPUs."""
-    if op is not None and not any(key[0] == op for key in _keys(db)):
+    if op is not None and not any(key[0] == op for key in sources.keys(db)):
         get_op(op)  # a misspelt op is an error, and one that is merely not loaded is not
     wanted = None if gpu is None else resolve_gpu(gpu, db)
 
-    def on_wanted_gpu(key: Key) -> bool:
-        return wanted is None or Gpu(*key[2:]) == wanted or key[3] == wanted.name
+    def selects(key: Key) -> bool:
+        its_op, _, name, arch, sms = key
+        return op in (None, its_op) and (wanted is None or wanted == Gpu(name, arch, sms) or wanted.name == arch)
 
-    return lambda key: op in (None, key[0]) and on_wanted_gpu(key)
+    return selects
 
 
 def status_of(winner: Winner) -> Literal["fresh", "stale", "unusable"]:
     """A row is unusable if its op or family is not loaded, or if its config is no longer legal."""
     kernel = _own_kernel(winner)
-    return "unusable" if kernel is None else "fresh" if kernel.code_hash == winner.code_hash else "stale"
+    if kernel is None:
+        return "unusable"
+    return "fresh" if kernel.code_hash == winner.code_hash else "stale"
 
 
 def is_stale(winner: Winner) -> bool:
-    """Whether the row was measured with other code than its config renders to now, if it still renders."""
+    """Whether the row's config now renders to other code than was measured, or to none."""
     return status_of(winner) != "fresh"
 
 
@@ -150,7 +148,7 @@ def resolve_gpu(text: str | None, db: StrPath | None = None) -> Gpu:
     """The GPU that `gpu=` names. Only None, the current device, starts CUDA."""
     if text is None:
         return _current_gpu()
-    return find_gpu(str(text), [Gpu(*each) for each in {key[2:] for rows in _sources(db) for key in rows}])
+    return find_gpu(str(text), [Gpu(*each) for each in {key[2:] for key in sources.keys(db)}])
 
 
 @functools.lru_cache(maxsize=2**14, typed=True)
@@ -172,29 +170,6 @@ def _current_gpu() -> Gpu:
         return driver.device_gpu(driver.current_device())
     except driver.NoGpu as error:
         raise driver.NoGpu(f'{error}; name one, as in --gpu H100 or gpu="sm_86"') from None
-
-
-def _sources(db: StrPath | None) -> list[Rows]:
-    return _read_sources(os.environ.get("TUNEGEN_TABLE"), database_path(db).absolute())
-
-
-@functools.lru_cache(maxsize=8)
-def _read_sources(table_variable: str | None, database: Path) -> list[Rows]:
-    """The given table, the user's database and the shipped tables: the order in which rows are tried."""
-    given = _table if _table is not None else _table_rows(table_variable) if table_variable else {}
-    return [given, StoredWinners(database), *map(_table_rows, sorted(files.SHIPPED_TABLES.glob("*.json")))]
-
-
-def _table_rows(path: StrPath) -> Rows:
-    return {key_of(winner): winner for winner in read_table(path)}
-
-
-def _keys(db: StrPath | None) -> set[Key]:
-    return set().union(*_sources(db))
-
-
-def _rows_at(key: Key, db: StrPath | None) -> list[Winner]:
-    return [winner for rows in _sources(db) if (winner := rows.get(key))]
 
 
 def _legal_config(winner: Winner, problem: Problem, gpu: Gpu) -> Config | None:

@@ -15,17 +15,23 @@ def nearest_keys(problem: Problem, gpu: Gpu, keys: Iterable[Key], limit: float =
 
     Never another architecture's: its config may use a feature that nobody checked on this one.
     """
-    # Thousands of rows share a few values, so a key's canonical JSON is cut into its fields, and each is read once.
-    part = functools.cache(lambda field: problem.distance(json.loads(f'{{"{field}}}')))
+    # Thousands of rows share a few values, so each field's part of the distance is worked out once.
+    distance_in = functools.cache(lambda field: problem.distance(json.loads('{"' + field + "}")))
     ranked = []
     for key in keys:
         op, fields, name, arch, sms = key
         if op != problem.op.name or arch != gpu.arch:
             continue
         try:
-            distance = sum(map(part, fields[2:-1].split(',"')))
+            distance = sum(map(distance_in, _cut(fields)))
         except (ValueError, TypeError, AttributeError, ArithmeticError):  # not a problem of this op as it is now
             continue
         if distance <= limit:
-            ranked.append(((name, sms) != (gpu.name, gpu.sms), distance, abs(sms - gpu.sms), key))
+            is_other_gpu = (name, sms) != (gpu.name, gpu.sms)
+            ranked.append((is_other_gpu, distance, abs(sms - gpu.sms), key))
     return [key for *_, key in sorted(ranked)]
+
+
+def _cut(fields: str) -> list[str]:
+    """Canonical JSON such as `{"k":64,"m":1}` as `k":64` and `m":1`, which is much quicker than parsing it."""
+    return fields[2:-1].split(',"')
