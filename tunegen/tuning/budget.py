@@ -8,6 +8,7 @@ from tunegen.problems import Problem
 
 _MOST_TRIALS = 1_000_000
 _MOST_SECONDS = 30 * 24 * 3600
+_COMPILING_SECONDS, _TIMING_SECONDS, _FINAL_ROUND_SECONDS = 0.4, 0.02, 1.5  # roughly
 _UNITS = {
     **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
     **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
@@ -40,8 +41,9 @@ class Budget:
         return min(trials / self.trials, seconds / self.seconds if self.seconds else 1, 1)
 
     def rough_seconds(self, cores: int) -> float:
-        """A guess for planning, with the final round."""
-        return max(self.seconds, self.trials * max(0.4 / cores, 0.02)) + 1.5
+        """A guess for planning. All cores compile, while the GPU times one candidate after another."""
+        trial_seconds = max(_COMPILING_SECONDS / cores, _TIMING_SECONDS)
+        return max(self.seconds, self.trials * trial_seconds) + _FINAL_ROUND_SECONDS
 
 
 # The trials are for a machine with few cores, which would get too little done in the seconds.
@@ -53,4 +55,4 @@ BESIDE_A_NEIGHBOUR = Budget(trials=40, seconds=3)
 def neighbours(problem: Problem) -> list[Problem]:
     """The buckets just below and just above."""
     tops = problem.op.buckets
-    return [problem.replace(m=m) for m in tops if abs(tops.index(m) - tops.index(problem.m)) == 1]
+    return [problem.replace(m=m) for place, m in enumerate(tops) if abs(place - tops.index(problem.m)) == 1]

@@ -69,7 +69,7 @@ def tune_on_cluster(
 
 
 def _gather(ray: Any, tasks: dict[Any, _Task], store: Store) -> Iterator[Outcome]:
-    """Ray runs a lost node's tasks again. It would wait for ever for a kind of GPU that is gone, so that is ours."""
+    """Ray runs a lost node's tasks again, but would wait for ever for a kind of GPU that is gone: those fail here."""
     while tasks:
         ready, _ = ray.wait(list(tasks), timeout=_POLL_SECONDS)
         for stream in ready:
@@ -82,10 +82,12 @@ def _gather(ray: Any, tasks: dict[Any, _Task], store: Store) -> Iterator[Outcome
             else:
                 for outcome, trials in results:
                     _keep(store, outcome, trials)
-                    tasks[stream].left[:] = [each for each in tasks[stream].left if each != outcome.problem]
+                    tasks[stream].left = [each for each in tasks[stream].left if each != outcome.problem]
                     yield outcome
+        if ready:  # a lost node may have sent more before it went
+            continue
         alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
-        for stream in [stream for stream, task in tasks.items() if not ready and not task.nodes & alive]:
+        for stream in [stream for stream, task in tasks.items() if not task.nodes & alive]:
             ray.cancel(stream)
             yield from _failed(tasks.pop(stream), "every node with that GPU was lost")
 
@@ -106,10 +108,14 @@ def _tune_on_node(folders: list[Path], job: bytes, connect: Callable[[], Measure
     for folder in folders:
         load_folder(folder)
     problems, settings, known = workers.loads(job)
-    with tempfile.TemporaryDirectory() as scratch, Store(Path(scratch, "node.db")) as store, closing(connect()) as gpu:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Store(Path(scratch, "node.db")) as store,
+        closing(connect()) as measurer,
+    ):
         for winner in known:
             store.put_winner(winner)
-        yield from map(workers.dumps, _in_fixed_batches(Tuner(store, gpu, settings).tune(problems), store))
+        yield from map(workers.dumps, _in_fixed_batches(Tuner(store, measurer, settings).tune(problems), store))
 
 
 def _in_fixed_batches(outcomes: Iterator[Outcome], store: Store) -> Iterator[list[tuple[Outcome, list[Trial]]]]:
@@ -160,7 +166,7 @@ def _kinds_of_gpu(ray: Any, connect: Connect) -> dict[Gpu, list[dict[str, Any]]]
 
 
 def _gpu_of_node(connect: Connect) -> Gpu:
-    with closing(connect(1, 1)) as measurer:
+    with closing(connect(1, 1)) as measurer:  # it measures nothing, so any timeout and cores will do
         return measurer.gpu
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from typing import Any, NamedTuple
 
@@ -13,16 +13,16 @@ from tunegen.problems import Problem
 from tunegen.runtime.winner import Winner
 from tunegen.tuning.budget import Budget
 from tunegen.tuning.candidate import Candidate
-from tunegen.tuning.history import candidate_of, latest, seconds_spent
+from tunegen.tuning.history import candidate_of, latest, score, seconds_spent
 from tunegen.tuning.measuring import Laps, Measurement, Measurer, Status
 from tunegen.tuning.search import Search
 from tunegen.tuning.store import Store, Trial, now
 
 _LEAST_FINALISTS, _MOST_FINALISTS = 3, 8
-_SLOW_US = 50  # timing more than the least of such kernels in full takes too long
+_SLOW_US = 50  # slower kernels take so long to time in full that only the least number of them are finalists
 _FINALIST_MARGIN = 1.08  # a brief timing is not off by more
-_LEAST_GAIN = 0.005
-_DISTURBED_NOISE = 0.08
+_LEAST_GAIN = 0.005  # to replace the stored winner or the default, however quiet the laps are
+_DISTURBED_NOISE = 0.08  # laps that vary more bring a warning
 _UNCLOCKED_FAILURES = 20  # or a search in which nothing passes would never spend its seconds
 
 
@@ -70,8 +70,10 @@ class Contest:
         while True:
             seconds = earlier_seconds + (time.monotonic() - began if began else 0)
             self.on_progress(self.problem, budget.share_spent(asked - len(pending), seconds))
-            while len(pending) < self.measurer.width and budget.share_spent(asked, seconds) < 1 and (next_up := ask()):
-                pending[self.threads.submit(self.measurer.trial, self.problem, next_up, drop_losers)] = next_up
+            while len(pending) < self.measurer.width and budget.share_spent(asked, seconds) < 1:
+                if (candidate := ask()) is None:
+                    break
+                pending[self.threads.submit(self.measurer.trial, self.problem, candidate, drop_losers)] = candidate
                 asked += 1
             if not pending:
                 return
@@ -100,8 +102,9 @@ class Contest:
             for (candidate, verification), each in zip(checked, race.laps, strict=True)
         }
         best = min(rivals, key=lambda candidate: laps[candidate.key].time_us)
+        # Noise alone must not replace the stored winner or, if there is none, the default.
         holder = next((each for each in (stored, default) if each and each in rivals), best)
-        chosen = best if is_real_gain(laps[holder.key], laps[best.key]) else holder
+        chosen = best if _is_real_gain(laps[holder.key], laps[best.key]) else holder
 
         default_us = laps[default.key].time_us if default and default in entrants else None
         winner = Winner(**self._row(chosen, finals[chosen.key]), default_us=default_us, floor_us=race.floor_us)
@@ -113,7 +116,7 @@ class Contest:
     def _verified_entrants(self, invited: Sequence[Candidate]) -> list[tuple[Candidate, Measurement]]:
         """When a finalist fails, the next in line takes its place."""
         failed = {candidate_of(trial).key for trial in self.trials if trial.time_us is None}
-        passed: dict[Any, tuple[Candidate, Measurement]] = {}
+        passed: dict[Hashable, tuple[Candidate, Measurement]] = {}
         while True:
             wanted = {candidate.key: candidate for candidate in (*invited, *_finalists(latest(self.trials)))}
             new = [candidate for key, candidate in wanted.items() if key not in passed and key not in failed]
@@ -143,23 +146,30 @@ class Contest:
 
     def _row(self, candidate: Candidate, measurement: Measurement) -> dict[str, Any]:
         """What trials and winners have in common."""
-        measurer, times = self.measurer, ("time_us", "chained_us", "spaced_us")
         return {
-            **{"op": self.problem.op.name, "problem": self.problem.fields, "gpu": measurer.gpu},
-            **{"template": candidate.family, "config": dict(candidate.config), "code_hash": measurement.code_hash},
-            **{name: getattr(measurement, name) for name in times},
-            **{"nvrtc": measurer.nvrtc, "driver": measurer.driver, "measured_at": now()},
+            "op": self.problem.op.name,
+            "problem": self.problem.fields,
+            "gpu": self.measurer.gpu,
+            "template": candidate.family,
+            "config": dict(candidate.config),
+            "time_us": measurement.time_us,
+            "chained_us": measurement.chained_us,
+            "spaced_us": measurement.spaced_us,
+            "code_hash": measurement.code_hash,
+            "nvrtc": self.measurer.nvrtc,
+            "driver": self.measurer.driver,
+            "measured_at": now(),
         }
 
 
 def _finalists(trials: Iterable[Trial]) -> list[Candidate]:
     """The fastest, with each binary once."""
-    timed = [(trial.time_us, trial) for trial in trials if trial.time_us]
-    ranked = sorted([pair for pair in timed if pair[1].status != Status.DUPLICATE] or timed, key=lambda pair: pair[0])
+    timed = [trial for trial in trials if trial.time_us]
+    ranked = sorted([trial for trial in timed if trial.status != Status.DUPLICATE] or timed, key=score)
     leaders, others = ranked[:_LEAST_FINALISTS], ranked[_LEAST_FINALISTS:_MOST_FINALISTS]
-    close = [pair for pair in others if pair[0] <= min(leaders[-1][0] * _FINALIST_MARGIN, _SLOW_US)]
-    return [candidate_of(trial) for _, trial in leaders + close]
+    close = [trial for trial in others if score(trial) <= min(score(leaders[-1]) * _FINALIST_MARGIN, _SLOW_US)]
+    return [candidate_of(trial) for trial in leaders + close]
 
 
-def is_real_gain(holder: Laps, challenger: Laps) -> bool:
+def _is_real_gain(holder: Laps, challenger: Laps) -> bool:
     return holder.time_us / challenger.time_us - 1 > max(holder.noise, challenger.noise, _LEAST_GAIN)

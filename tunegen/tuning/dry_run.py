@@ -19,7 +19,7 @@ from tunegen.tuning.measuring.building import Binary, usable_cores
 from tunegen.tuning.settings import Settings
 
 _SAMPLES = 2  # of each family
-_START_SECONDS = 6
+_START_SECONDS = 6  # for the workers to load torch and start CUDA
 
 
 class Sample(NamedTuple):
@@ -52,11 +52,14 @@ def compile_samples(problems: Sequence[Problem], settings: Settings, gpu: Gpu) -
     with closing(Builder(gpu, gpu.arch)) as builder, ThreadPoolExecutor(builder.width) as threads:
         ends = dict.fromkeys([*problems[:1], *problems[-1:]])
         picks = [pick for each in threads.map(functools.partial(_picks, builder, settings), ends) for pick in each]
-        built = threads.map(lambda pick: builder.build(*pick[:2])[1], picks)
-        return [
-            Sample(*pick, len(result.cubin), None) if isinstance(result, Binary) else Sample(*pick, None, result.reason)
-            for pick, result in zip(picks, built, strict=True)
-        ]
+        return list(threads.map(lambda pick: _compile(builder, *pick), picks))
+
+
+def _compile(builder: Builder, problem: Problem, candidate: Candidate, among: int) -> Sample:
+    _, result = builder.build(problem, candidate)
+    if isinstance(result, Binary):
+        return Sample(problem, candidate, among, len(result.cubin), None)
+    return Sample(problem, candidate, among, None, result.reason)
 
 
 def _picks(builder: Builder, settings: Settings, problem: Problem) -> list[tuple[Problem, Candidate, int]]:

@@ -1,6 +1,7 @@
 """What the database says about a problem: whether it is finished, where its search stopped, and where to start."""
 
 import itertools
+import math
 import uuid
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from tunegen.tuning.candidate import Candidate
 from tunegen.tuning.measuring import Measurer, Status
 from tunegen.tuning.store import Store, Trial
 
+_FINALISTS_A_NEIGHBOUR = 3
 _NEAREST_WINNERS = 6
 _PRESETS_A_FAMILY = 2
 _LONGEST_PAUSE_SECONDS = 30  # a longer gap between two trials was not spent searching
@@ -22,6 +24,10 @@ _LONGEST_PAUSE_SECONDS = 30  # a longer gap between two trials was not spent sea
 
 def candidate_of(row: Trial | Winner) -> Candidate:
     return Candidate(row.template, row.config)
+
+
+def score(trial: Trial) -> float:
+    return trial.time_us or math.inf
 
 
 def latest(trials: Sequence[Trial]) -> list[Trial]:
@@ -77,7 +83,7 @@ class History:
         for neighbour in neighbours(problem):
             trials = self._store.trials(neighbour, self._gpu)
             finalists = [trial for trial in trials if trial.status == Status.FINAL and trial.run == trials[-1].run]
-            yield from map(candidate_of, sorted(finalists, key=lambda trial: trial.time_us or 0)[:3])
+            yield from map(candidate_of, sorted(finalists, key=score)[:_FINALISTS_A_NEIGHBOUR])
         nearest = dispatch.nearest_winners(problem, self._gpu, self._store.path)
         yield from map(candidate_of, itertools.islice(nearest, _NEAREST_WINNERS))
         for name, family in families_of(problem.op).items():

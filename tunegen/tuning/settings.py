@@ -48,5 +48,5 @@ class Settings:
         if self.record and len(planned) > 1:
             raise InvalidValue(f"--record takes one problem, not {len(planned)}")
         for problem in planned:
-            self.families(problem)
+            self.families(problem)  # refuses a --template that the op does not have
         return planned

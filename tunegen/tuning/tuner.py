@@ -37,6 +37,8 @@ class Outcome:
 
 
 class Tuner:
+    """Serves one call of `tune`."""
+
     def __init__(
         self,
         store: Store,
@@ -61,10 +63,8 @@ class Tuner:
                 if problem in finished:
                     yield Outcome(problem, self._measurer.gpu, "skipped", finished[problem])
                     continue
-                for upcoming in to_do[to_do.index(problem) :][:2]:  # sift the next while this one is timed
-                    if upcoming not in self._sifted:
-                        names = self._settings.families(upcoming)
-                        self._sifted[upcoming] = self._sifter.submit(self._measurer.candidates, upcoming, names)
+                position = to_do.index(problem)
+                self._sift_ahead(to_do[position : position + 2])
                 families = self._settings.families(problem)
                 earlier = [trial for trial in cut_short.get(problem, []) if trial.template in families]
                 outcome = self._outcome(problem, earlier[0].run if earlier else run, earlier, self._explore)
@@ -72,6 +72,13 @@ class Tuner:
                 yield from self._handed_down(outcome, problems[: problems.index(problem)], run)
         finally:
             self._sifter.shutdown(wait=False, cancel_futures=True)
+
+    def _sift_ahead(self, problems: Sequence[Problem]) -> None:
+        """The next problem's candidates are found while this one's are timed."""
+        for problem in problems:
+            if problem not in self._sifted:
+                families = self._settings.families(problem)
+                self._sifted[problem] = self._sifter.submit(self._measurer.candidates, problem, families)
 
     def _finished(self, problem: Problem, resumed_runs: set[str]) -> Winner | None:
         """An interrupted refresh goes on, without repeating the problems that it had finished."""
@@ -83,8 +90,10 @@ class Tuner:
     def _handed_down(self, above: Outcome, done: Sequence[Problem], run: str) -> Iterator[Outcome]:
         """Fewer rows should not take longer. If they do, this winner enters the contest of the bucket below."""
         below = next((each for each in neighbours(above.problem) if each.m < above.problem.m and each in done), None)
-        held = below and self._store.winner(below, above.gpu)
-        if not (below and held and above.winner and held.time_us > _LEAST_INVERSION * above.winner.time_us):
+        if below is None or above.winner is None:
+            return
+        held = self._store.winner(below, above.gpu)
+        if held is None or held.time_us <= _LEAST_INVERSION * above.winner.time_us:
             return
         if (rival := self._legal(below, candidate_of(above.winner))) and rival != candidate_of(held):
             outcome = self._outcome(below, run, [], lambda contest, _: contest.sweep([rival]))
@@ -95,11 +104,13 @@ class Tuner:
     def _outcome(
         self, problem: Problem, run: str, earlier: list[Trial], explore: Callable[[Contest, list[Candidate]], None]
     ) -> Outcome:
+        """Run one contest. `explore` adds its trials, and is given the stored winner and the default to start from."""
         gpu, threads = self._measurer.gpu, ThreadPoolExecutor(self._measurer.width)
         contest = Contest(problem, self._measurer, self._store, threads, run, earlier, self._on_progress)
         held = self._store.winner(problem, gpu)
         try:
-            stored, default = self._legal(problem, candidate_of(held)) if held else None, self._default(problem)
+            stored = self._legal(problem, candidate_of(held)) if held else None
+            default = self._default(problem)
             explore(contest, [each for each in (stored, default) if each])
             statuses = Counter(trial.status for trial in latest(contest.trials))
             default_may_win = default is not None and default.family in self._settings.families(problem)
@@ -115,13 +126,14 @@ class Tuner:
         return Outcome(problem, gpu, "kept" if candidate_of(winner) == stored else "tuned", winner, statuses, warning)
 
     def _explore(self, contest: Contest, invited: list[Candidate]) -> None:
-        problem, names = contest.problem, self._settings.families(contest.problem)
+        problem = contest.problem
+        families = self._settings.families(problem)
         self._on_progress(problem, 0)
-        hints = {each.key: each for each in (*invited, *self._history.starts(problem)) if each.family in names}
+        hints = {each.key: each for each in (*invited, *self._history.starts(problem)) if each.family in families}
         starts = list(filter(None, contest.threads.map(lambda each: self._legal(problem, each), hints.values())))
         candidates = self._sifted.pop(problem).result()
         if not candidates:
-            raise nothing_legal(problem, self._measurer.gpu, names)
+            raise nothing_legal(problem, self._measurer.gpu, families)
         if self._settings.record:
             contest.sweep(candidates)
             rows = [(candidate_of(t), t.status, t.chained_us, t.spaced_us) for t in latest(contest.trials)]

@@ -18,7 +18,7 @@ _MOST_OPTIONS = 2000
 _MOST_MEASURED = 256
 _MOST_PENDING = 64
 
-_NOTHING = (-math.inf, -1)
+_NOTHING = (-math.inf, -1)  # the promise and the row that stand for no forecast
 
 
 class FamilySearch:

@@ -18,6 +18,8 @@ _MOST_LEVELS = 64  # a knob with more values has them binned, to bound the cost
 _NOISE = 0.02  # to start with, as a share of the speeds' variance
 _LEAST_SPREAD = 0.02  # of speeds, which are at most 1: a few equal results must not make the model certain
 _FIT_STEPS = 2  # each forecast goes on from the weights of the last
+_LONGEST_STEP = 0.3  # of a fit, in the logarithms of the weights
+_PRIOR_VARIANCE = 2  # `_covariance` of a config with itself
 
 
 class _Feature(NamedTuple):
@@ -70,7 +72,7 @@ class Surrogate:
         spread = max(np.sqrt(np.mean(evidence**2)), _LEAST_SPREAD)
         explained = whiten.astype(np.float32) @ self._covariance(known.astype(np.float32), unknown)
         mean = speeds.mean() + evidence @ explained[:count]
-        variance = 2 - np.einsum("ij,ij->j", explained, explained)
+        variance = _PRIOR_VARIANCE - np.einsum("ij,ij->j", explained, explained)
 
         for _ in options:
             promise = mean + OPTIMISM * spread * np.sqrt(variance.clip(0))
@@ -106,4 +108,4 @@ class Surrogate:
         by_feature = ((by_distance @ (1 - known)) * known).sum(axis=0) * self._lengths()
         gradient = np.append(np.bincount(self._features["weight"], by_feature), np.trace(by_covariance) * noise / 2)
         gradient -= self._log_weights - self._prior
-        self._log_weights += 0.3 * gradient / np.hypot(gradient, 2)
+        self._log_weights += _LONGEST_STEP * gradient / np.hypot(gradient, 2)
