@@ -19,6 +19,8 @@ TYPES = {
     "fp16acc": ("float16", "float16"),
 }
 _LARGEST_PRODUCTS = {"int8": 128 * 128, "int4": 8 * 8}
+_BFLOAT16_EPSILON, _FLOAT16_EPSILON, _LEAST_FLOAT16 = 2**-7, 2**-10, 2**-24
+_MMA_DEPTH = 16  # the products that are added before a float16 sum is rounded
 
 
 class Mm(Op):
@@ -59,12 +61,15 @@ class Mm(Op):
         return a.double() @ b.double().T
 
     def tolerance(self, p: Problem, inputs: Mapping[str, Tensor], expected: Tensor) -> Tensor:
-        """Each step of the sum loses low bits of a partial sum. For fp16acc, those errors add up like a walk."""
+        """Each step of the sum loses low bits. For fp16acc, those errors add up like a random walk."""
         if p.format in _LARGEST_PRODUCTS:
             return super().tolerance(p, inputs, expected)
         a, b = _rows_of_k(p, inputs)
         sizes = expected.abs() + (a.float().square() @ b.float().square().T).sqrt()
-        return sizes * (2**-7 if p.format == "fp8" else 2**-10 * (1 + (p.k / 16) ** 0.5)) + 2**-24
+        if p.format == "fp8":
+            return sizes * _BFLOAT16_EPSILON + _LEAST_FLOAT16
+        steps = p.k / _MMA_DEPTH
+        return sizes * (_FLOAT16_EPSILON * (1 + steps**0.5)) + _LEAST_FLOAT16
 
 
 def _rows_of_k(p: Problem, inputs: Mapping[str, Tensor]) -> list[Tensor]:
@@ -75,6 +80,6 @@ def _rows_of_k(p: Problem, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         inputs["a"] if p.a_layout == "row" else inputs["a"].T,
         inputs["b"].T if p.b_layout == "row" else inputs["b"],
     ]
-    if p.format == "int4":
+    if p.format == "int4":  # the high nibble, then the low; shifting right extends the sign
         return [torch.stack([each >> 4, each << 4 >> 4], -1).flatten(1) for each in operands]
     return operands

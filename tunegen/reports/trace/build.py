@@ -22,7 +22,9 @@ LOG_SYMBOL = b"tunegen_trace_log"
 
 _USUAL_MARKS = 2048
 _USUAL_BYTES, _MOST_BYTES = 2**27, 2**30
-_OPENING = "@tunegen_trace@"
+_OPENING = "@tunegen_trace@"  # stands for mark("setup") until the launch is known
+_RECORDER = "declared_by_mark_setup"  # so named for the compiler's error at a mark that comes before that one
+_WORD_BYTES, _STAMP_WORDS = 4, 4  # a stamp is one vector store, so records are aligned to it
 
 
 class Grid(NamedTuple):
@@ -42,7 +44,7 @@ class TracedKernel(NamedTuple):
     @property
     def log_shape(self) -> tuple[int, int]:
         warps = sum(grid.blocks * grid.warps_in_block for grid in self.grids)
-        return warps, HEADER_WORDS + round_up(self.capacity, 4)
+        return warps, HEADER_WORDS + round_up(self.capacity, _STAMP_WORDS)
 
 
 def traced_kernel(family: Family, problem: Problem, gpu: Gpu, config: Config, marks: int | None = None) -> TracedKernel:
@@ -56,7 +58,7 @@ def traced_kernel(family: Family, problem: Problem, gpu: Gpu, config: Config, ma
         each = _opened_pass(before, kernel)
         blocks = math.prod(extent_at(size, problem.fields.get(ROWS, 1)) for size in each.grid)
         grid = Grid(each.entry, blocks, ceil_div(each.threads, 32), warps)
-        code += f"{before}TunegenTrace declared_by_mark_setup({grid.earlier_warps}, {grid.warps_in_block});"
+        code += f"{before}TunegenTrace {_RECORDER}({grid.earlier_warps}, {grid.warps_in_block});"
         grids.append(grid)
         warps += grid.blocks * grid.warps_in_block
 
@@ -73,17 +75,17 @@ def traced_kernel(family: Family, problem: Problem, gpu: Gpu, config: Config, ma
 def _mark(phase: str) -> str:
     if phase not in PHASES:
         raise ValueError(f"a phase is one of {', '.join(PHASES)}, not {phase!r}")
-    return _OPENING if phase == "setup" else f"declared_by_mark_setup.mark({PHASES.index(phase)});"
+    return _OPENING if phase == "setup" else f"{_RECORDER}.mark({PHASES.index(phase)});"
 
 
 def _capacity(warps: int, marks: int | None) -> int:
     def room(nbytes: int) -> int:
-        return (nbytes // 4 // warps - HEADER_WORDS) // 4 * 4
+        return (nbytes // _WORD_BYTES // warps - HEADER_WORDS) // _STAMP_WORDS * _STAMP_WORDS
 
     if room(_MOST_BYTES) < 1:
         raise InvalidValue(f"this launch has {warps:,} warps, too many for a trace's {_MOST_BYTES:,} bytes")
     if marks is None:
-        return max(4, min(_USUAL_MARKS, room(_USUAL_BYTES)))
+        return max(_STAMP_WORDS, min(_USUAL_MARKS, room(_USUAL_BYTES)))
     if not 1 <= marks <= room(_MOST_BYTES):
         raise InvalidValue(
             f"marks must be from 1 to {room(_MOST_BYTES)} for this launch's {warps:,} warps, not {marks}"

@@ -12,6 +12,9 @@ UNRECORDED = "unrecorded"
 
 MOST_MARKS = 5_000_000
 
+# A record's header is two stamps of four words: 1, the SM and both clocks; then 1, the count of marks and both clocks.
+_END_STAMP = 4
+
 
 class Clock(NamedTuple):
     """Each SM counts its own cycles. The GPU's timer is common to all of them, but coarse."""
@@ -32,7 +35,7 @@ class Warp(NamedTuple):
 
 def read_log(log: np.ndarray, traced: TracedKernel, clock: Clock) -> list[Warp]:
     """The warps that ran a kernel with marks."""
-    finished = np.flatnonzero(log[:, 4])
+    finished = np.flatnonzero(log[:, _END_STAMP])
     if not len(finished):
         raise TunegenError("the kernel recorded nothing: no warp reached its end")
     _, sms, start_timer, start_cycle, _, marks, end_timer, end_cycle = log[finished, :HEADER_WORDS].astype(np.int64).T
@@ -46,16 +49,22 @@ def read_log(log: np.ndarray, traced: TracedKernel, clock: Clock) -> list[Warp]:
     for position, row in enumerate(finished.tolist()):
         grid = next(grid for grid in reversed(traced.grids) if grid.earlier_warps <= row)
         block, number = divmod(row - grid.earlier_warps, grid.warps_in_block)
+        # A mark's word has its phase in the low bits, and above them as much of the cycle count as fits.
         words = log[row, HEADER_WORDS : HEADER_WORDS + kept[position]].astype(np.int64)
         phases = [PHASES[0], *(PHASES[code] for code in (words % 2**PHASE_BITS).tolist())]
         if marks[position] > kept[position]:
             phases[-1] = UNRECORDED
         steps = np.diff(words >> PHASE_BITS, prepend=start_cycle[position]) % 2 ** (32 - PHASE_BITS)
         times = [starts[position], *(starts[position] + steps.cumsum() * clock.cycle_ns).tolist(), ends[position]]
-        changes = [i for i, phase in enumerate(phases) if not i or phase != phases[i - 1]]
-        merged = [phases[i] for i in changes], [round(times[i]) for i in [*changes, -1]]
-        warps.append(Warp(grid.entry, block, number, int(sms[position]), *merged, int(marks[position])))
+        phases, times = _without_repeats(phases, times)
+        warps.append(Warp(grid.entry, block, number, int(sms[position]), phases, times, int(marks[position])))
     return warps
+
+
+def _without_repeats(phases: list[str], times: list[float]) -> tuple[list[str], list[int]]:
+    """A mark of the phase that a warp is already in starts nothing new."""
+    changes = [i for i, phase in enumerate(phases) if i == 0 or phase != phases[i - 1]]
+    return [phases[i] for i in changes], [round(times[i]) for i in [*changes, -1]]
 
 
 def _aligned(sms: np.ndarray, timers: np.ndarray, cycles: np.ndarray, clock: Clock) -> np.ndarray:

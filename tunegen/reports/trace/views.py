@@ -45,7 +45,7 @@ def _events(warps: Sequence[Warp]) -> Iterator[dict[str, Any]]:
         first, (start, end) = block[0], _extent(block)
         slots = busy_until[first.sm]
         slot = next((slot for slot, until in enumerate(slots) if until <= start), len(slots))
-        slots[slot : slot + 1] = [end]
+        slots[slot : slot + 1] = [end]  # which appends, if no slot was free
         tracks |= {(first.sm, slot, row) for row in (0, *(warp.number + 1 for warp in block))}
         yield _span(f"{first.entry} block {first.block}", start, end, _track(first.sm, slot, 0)) | {"cat": "block"}
         for warp in block:
