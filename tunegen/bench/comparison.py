@@ -38,7 +38,9 @@ class Comparison:
         """Against the fastest peer in each regime, which need not be the same one in both."""
         if not self.peers:
             return None
-        return Times(*map(min, zip(*self.peers.values(), strict=True))).score / self.times[TUNED].score
+        peers = self.peers.values()
+        best = Times(min(each.chained_us for each in peers), min(each.spaced_us for each in peers))
+        return best.score / self.times[TUNED].score
 
     def speedup(self, name: str, over: str) -> float | None:
         return self.times[over].score / self.times[name].score if over in self.times else None
@@ -68,9 +70,9 @@ class Comparison:
 
 def summary(comparisons: Sequence[Comparison]) -> dict[str, float | None]:
     """Geometric means over the problems. A figure that one problem lacks is None, not a mean of the others."""
-    ratios = _whole(each.over_best_peer for each in comparisons)
-    shares = _whole(each.speedup(TUNED, over=FLOOR) for each in comparisons)
-    gains = _whole(each.speedup(TUNED, over=DEFAULT) for each in comparisons)
+    ratios = _all_or_none(each.over_best_peer for each in comparisons)
+    shares = _all_or_none(each.speedup(TUNED, over=FLOOR) for each in comparisons)
+    gains = _all_or_none(each.speedup(TUNED, over=DEFAULT) for each in comparisons)
     return {
         "over_best_peer": statistics.geometric_mean(ratios) if ratios else None,
         "least_over_best_peer": min(ratios, default=None),
@@ -79,6 +81,6 @@ def summary(comparisons: Sequence[Comparison]) -> dict[str, float | None]:
     }
 
 
-def _whole(values: Iterable[float | None]) -> list[float]:
+def _all_or_none(values: Iterable[float | None]) -> list[float]:
     listed = list(values)
     return [] if None in listed else [value for value in listed if value is not None]

@@ -12,6 +12,7 @@ from tunegen.errors import InvalidValue
 from tunegen.files import StrPath, database_path
 from tunegen.kernels.gpus import Gpu
 from tunegen.problems import Problem
+from tunegen.problems.op import ITEM_BYTES
 from tunegen.reports.page.searches import Attempt, Failures, knob_effects
 from tunegen.runtime import dispatch
 from tunegen.runtime.database import KEY_COLUMNS, reading
@@ -27,7 +28,8 @@ _KEY = ", ".join(KEY_COLUMNS)
 def report_data(db: StrPath | None = None, gpu: str | None = None, op: str | None = None) -> dict[str, Any]:
     """The winners are those that lookup sees. Trials and benchmarks come from the database alone."""
     winners = {key_of(winner): _winner(winner) for winner in dispatch.visible_winners(db, gpu, op)}
-    wanted, failures, peers, trials = dispatch.key_filter(db, gpu, op), Failures(), [], 0
+    wanted = dispatch.key_filter(db, gpu, op)
+    failures, trials = Failures(), 0
     path = database_path(db)
     try:
         with reading(path) as connection:
@@ -39,7 +41,7 @@ def report_data(db: StrPath | None = None, gpu: str | None = None, op: str | Non
             failures.add(attempts)
             if key in winners:
                 winners[key] |= _search(attempts, winners[key]["template"])
-    except InvalidValue:
+    except InvalidValue:  # a ValueError that already names its cause
         raise
     except (ValueError, TypeError, AttributeError) as error:
         raise InvalidValue(f"{path} is damaged, in a row of trials or benchmarks: {error}") from None
@@ -72,15 +74,15 @@ def _winner(winner: Winner) -> dict[str, Any]:
 def _rates(problem: Problem, winner: Winner) -> dict[str, Any]:
     """The share is of whichever limit is tighter: reading the weights, or the tensor cores."""
     peak, floor_us = _peak_tflops(problem, winner.gpu), winner.floor_us
-    limits = {"floor": floor_us or 0, "peak": problem.flops / peak / 1e6 if peak else 0}
-    limit = max(limits, key=limits.__getitem__)
+    least_us = {"floor": floor_us or 0, "peak": problem.flops / peak / 1e6 if peak else 0}
+    limit = "peak" if least_us["peak"] > least_us["floor"] else "floor"
     return {
         "gb_per_s": problem.nbytes / winner.time_us / 1e3,
         "tflops": problem.flops / winner.time_us / 1e6,
         "flops_per_byte": problem.flops / problem.nbytes,
         "floor_gb_per_s": floor_us and problem.cold_bytes / floor_us / 1e3,
         "peak_tflops": peak,
-        **({"limit": limit, "share": limits[limit] / winner.time_us} if limits[limit] else {}),
+        **({"limit": limit, "share": least_us[limit] / winner.time_us} if least_us[limit] else {}),
     }
 
 
@@ -88,20 +90,21 @@ def _peak_tflops(problem: Problem, gpu: Gpu) -> int | None:
     """Operands that are all bytes have twice the 16-bit rate."""
     rate = next((rate for name, rate in _PEAK_TFLOPS.items() if re.search(rf"\b{name}\b", gpu.name)), None)
     *inputs, _ = problem.tensors.values()
-    return 2 * rate if rate and all(spec.nbytes == math.prod(spec.shape) for spec in inputs) else rate
+    return 2 * rate if rate and all(ITEM_BYTES[spec.dtype] == 1 for spec in inputs) else rate
 
 
 def _place(key: Key) -> dict[str, Any]:
     """Rows of one shape differ in `m` alone."""
-    fields = json.loads(key[1])
+    op, problem, *gpu = key
+    fields = json.loads(problem)
     m = fields.pop("m", None)
-    return {"m": m, "shape": canonical([key[0], fields, *key[2:]])}
+    return {"m": m, "shape": canonical([op, fields, *gpu])}
 
 
 def _peers(connection: sqlite3.Connection) -> list[dict[str, Any]]:
     """The latest score of each name on each problem."""
-    rows = connection.execute(f"SELECT {_KEY}, name, chained_us * spaced_us FROM benchmarks ORDER BY measured_at")
-    latest = {(row[:-2], row[-2]): math.sqrt(row[-1]) for row in rows}
+    rows = connection.execute(f"SELECT name, chained_us, spaced_us, {_KEY} FROM benchmarks ORDER BY measured_at")
+    latest = {(tuple(key), name): math.sqrt(chained_us * spaced_us) for name, chained_us, spaced_us, *key in rows}
     return [_place(key) | {"name": name, "time_us": score} for (key, name), score in latest.items()]
 
 

@@ -44,6 +44,7 @@ def _explained(groups: Collection[list[float]]) -> float:
     times = sorted(time for group in groups for time in group)
     if len(times) == len(groups) or times[0] == times[-1]:
         return 0.0
+    # Twice the ranks, with equal times sharing the mean of theirs.
     ranks = [[bisect_left(times, time) + bisect_right(times, time) for time in group] for group in groups]
     within = sum(map(_squares, ranks)) / (len(times) - len(groups))
     overall = _squares([rank for group in ranks for rank in group]) / (len(times) - 1)
