@@ -28,8 +28,8 @@ def nvrtc_version() -> str:
 
 
 def compile_cubin(source: str, arch: str, *extra_flags: str) -> tuple[bytes, str]:
-    """The cubin and the compiler's log. Other threads run meanwhile."""
-    nvrtc_version()
+    """The cubin and the compiler's log. NVRTC releases the GIL, so threads can compile side by side."""
+    nvrtc_version()  # says what to install if NVRTC is missing
     flags = [flag.encode() for flag in (f"-arch={arch}", *_FLAGS, *extra_flags)]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:

@@ -22,7 +22,8 @@ from tunegen.problems import Problem
 Marker = Callable[[str], str]
 """Gives the code that a template's `mark(phase)` renders to."""
 
-_NO_MARK = "\0"
+_NO_MARK = "\0"  # stands for a mark that is off, so that a line which held nothing else can be dropped
+# Comments and #line directives match outside the group, so `findall` gives them as empty strings.
 _TOKEN = re.compile(r'(?://|#line )[^\n]*|/\*.*?\*/|("(?:\\.|[^"\\\n])*"|\w+|\S)', re.DOTALL)
 
 
@@ -66,14 +67,14 @@ class Family:
 
     def is_promising(self, problem: Problem, gpu: Gpu, config: Config) -> bool:
         """Legal, and it also meets the template's `prefer` lines: it suits this problem."""
-        return not self.space.fault(config) and bool(self._verdict(_names(problem, gpu) | {"prefer": require}, config))
+        return not self.space.fault(config) and bool(self._verdict(_strict_names(problem, gpu), config))
 
     def legal_configs(self, problem: Problem, gpu: Gpu) -> Iterator[Config]:
         return self._sift(_names(problem, gpu), {})
 
     def promising_configs(self, problem: Problem, gpu: Gpu) -> Iterator[Config]:
         """Those worth a trial."""
-        return self._sift(_names(problem, gpu) | {"prefer": require}, {})
+        return self._sift(_strict_names(problem, gpu), {})
 
     @functools.cached_property
     def _template(self) -> jinja2.Template:
@@ -100,7 +101,7 @@ class Family:
             self._launch(context.vars, names["gpu"])
         except Illegal:
             return False
-        except Exception:
+        except Exception:  # an undefined knob fails in many ways; a true mistake fails again once all are chosen
             if len(chosen) < len(self.space.knobs):
                 return None
             with located_errors(self.template_path):  # only a full rendering knows the line
@@ -139,3 +140,8 @@ def _names(problem: Problem, gpu: Gpu) -> dict[str, Any]:
     """What a template sees besides its knobs. `M` is the top of the bucket; the kernel gets the true `m`."""
     values = {name.upper(): value for name, value in problem.bucketed().values}
     return values | {"gpu": gpu, "prefer": lambda condition, reason: "", "mark": lambda phase: ""}
+
+
+def _strict_names(problem: Problem, gpu: Gpu) -> dict[str, Any]:
+    """With these, a config that a template does not `prefer` is refused as an illegal one is."""
+    return _names(problem, gpu) | {"prefer": require}

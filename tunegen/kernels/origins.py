@@ -18,6 +18,8 @@ class TaggingCodeGenerator(CodeGenerator):
 
 
 class _Tagger(NodeTransformer):
+    """Ends each line of a template's plain text with its number and file, between two control characters."""
+
     def __init__(self, filename: str) -> None:
         self.filename = json.dumps(filename, ensure_ascii=False)
 
@@ -34,12 +36,13 @@ class _Tagger(NodeTransformer):
 
 
 def with_line_directives(tagged: str) -> str:
+    """Take the tags off, and put a directive wherever the compiler's own count of lines would go wrong."""
     *pieces, rest = re.split("\1([0-9]+) ([^\2]*)\2\n", tagged)
     lines: list[str] = []
     assumed = (0, "")  # where the compiler believes that the next line is from
     for text, number, filename in zip(pieces[::3], map(int, pieces[1::3]), pieces[2::3], strict=True):
         for line in text.split("\n"):
-            continues = lines and lines[-1].endswith("\\")
+            continues = lines and lines[-1].endswith("\\")  # a directive would cut a #define short
             if assumed != (number, filename) and line.strip() and not continues:
                 lines.append(f"#line {number} {filename}")
                 assumed = (number, filename)

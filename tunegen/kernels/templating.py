@@ -34,21 +34,21 @@ def round_up(a: int, b: int) -> int:
     return ceil_div(a, b) * b
 
 
-def _whole(what: str, *values: object) -> None:
+def _check_whole(what: str, *values: object) -> None:
     for value in values:
         if not isinstance(value, int | PerRows):
             raise TypeError(f"{what} must be whole numbers, not {value!r}")
 
 
 def per_rows(per: int = 1, times: int = 1, most: int | None = None) -> PerRows:
-    _whole("the arguments of per_rows", per, times, most or 0)
+    _check_whole("the arguments of per_rows", per, times, most or 0)
     return PerRows(per, times, most)
 
 
 def tensor_map(
     tensor: str, item_bytes: int, shape: Sequence[Extent], pitches: Sequence[int], box: Sequence[int], swizzle: int = 0
 ) -> TensorMap:
-    _whole("a tensor map's sizes", item_bytes, *shape, *pitches, *box, swizzle)
+    _check_whole("a tensor map's sizes", item_bytes, *shape, *pitches, *box, swizzle)
     require(max(box) <= 256, "a TMA box has at most 256 items a side")
     return TensorMap(tensor, item_bytes, tuple(shape), tuple(pitches), tuple(box), swizzle)
 
@@ -62,7 +62,7 @@ def kernel(
     cluster: int = 1,
     dependent: bool = False,
 ) -> Pass:
-    _whole("grid, threads, shared_bytes and cluster", *grid, threads, shared_bytes, cluster)
+    _check_whole("grid, threads, shared_bytes and cluster", *grid, threads, shared_bytes, cluster)
     if not 1 <= len(grid) <= 3:
         raise TypeError(f"a grid has one to three sizes, not {len(grid)}")
     require(1 <= threads <= 1024, "a block has 1 to 1024 threads")

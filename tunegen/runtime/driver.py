@@ -13,7 +13,7 @@ from cuda.bindings import driver
 from tunegen.errors import InvalidValue, TunegenError
 from tunegen.kernels.gpus import Gpu, architecture_name
 
-# The features that a GPU without them cannot run at all. It emulates int4_mma.
+# Code that uses one of these cannot run on a GPU without it. int4_mma is not among them: later GPUs emulate it.
 _INSTRUCTIONS = ("fp8", "fp4", "dependent_launch", "cluster", "tma", "wgmma")
 
 

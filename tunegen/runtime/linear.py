@@ -31,7 +31,7 @@ def linear(x: Tensor, w: Weight, bias: Tensor | None = None) -> Tensor:
     if _needs_op(x, bias):
         _check_types(x, w, bias)
         return _through_op(x, w.tensors, bias, w.layout_text)
-    try:
+    try:  # the types are checked only on a miss, and a wrong one misses with an AttributeError
         bias_kind = None if bias is None else (bias.shape, bias.dtype, bias.get_device())
         key = (x.shape, x.dtype, x.get_device(), bias_kind, dispatch.generation)
         prepared, addresses = w.prepared[key]
@@ -55,6 +55,7 @@ def _needs_op(x: Tensor, bias: Tensor | None) -> bool:
     """The dispatcher costs as much as a launch, so only calls that are traced or differentiated go through it."""
     if is_dynamo_compiling() or type(x) is not Tensor:
         return True
+    # A bias that is no tensor takes the op's path, where its type is checked.
     return (x.requires_grad or (bias is not None and getattr(bias, "requires_grad", True))) and torch.is_grad_enabled()
 
 
