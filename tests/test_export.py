@@ -137,6 +137,19 @@ def test_a_named_problem_is_exported_for_the_tuned_gpus_and_the_current_one(winn
     assert matches == {device(ODD_GPU): "(stale)", device(OTHER_GPU): "(nearest)", device(current): "(default)"}
 
 
+@pytest.mark.parametrize(
+    ("typed", "real"), [("A100", (80, "NVIDIA A100-SXM4-80GB", 108)), ("rtx 4070", (89, "NVIDIA GeForce RTX 4070", 46))]
+)
+def test_code_for_a_gpu_without_winners_runs_under_the_drivers_name_for_it(winners, tmp_path, typed, real):
+    find = exported_module(tmp_path, op="staged", problems=[{"m": 1, "n": 32}], gpu=typed)["find"]
+    assert find("staged", real, {"m": 1, "n": 32}) == 0
+
+
+def test_code_for_a_gpu_with_winners_holds_its_own(winners, tmp_path):
+    (entry,) = exported_module(tmp_path, op="staged", problems=[{"m": 1, "n": 32}], gpu="a10")["ENTRIES"]
+    assert entry.gpu == device(OTHER_GPU)
+
+
 def test_a_default_that_follows_another_field_may_be_left_out(tmp_path):
     problem = {"m": 1, "n": 64, "k": 128, "format": "nvfp4", "dtype": "float16"}
     find = exported_module(tmp_path, problems=[problem], gpu="sm_86")["find"]

@@ -48,11 +48,14 @@ class Selection:
         """The one that was named; or those with winners for the op, and the current one if there is any."""
         gpus = set() if self.gpu else {row.gpu for row in self._rows()}
         try:
-            gpus.add(dispatch.resolve_gpu(self.gpu, self.db))
+            gpu = dispatch.resolve_gpu(self.gpu, self.db)
         except NoGpu:
             if not gpus:
                 raise
-        return sorted(gpus)
+            return sorted(gpus)
+        if self.gpu and not dispatch.visible_winners(self.db, self.gpu):
+            gpu = Gpu.of_architecture(gpu.arch)  # code knows a GPU by the driver's name for it, which only rows tell
+        return sorted({*gpus, gpu})
 
     def _rows(self) -> list[Winner]:
         return dispatch.visible_winners(self.db, self.gpu, self.op)
