@@ -100,6 +100,22 @@ def test_an_export_replaces_neither_a_database_nor_a_folder(tmp_path):
     assert (tmp_path / "precious.db").read_bytes().startswith(b"SQLite")
 
 
+@pytest.mark.parametrize("name", ["-", "/dev/stdout"])
+def test_stdout_can_be_named_as_the_file(winners, tmp_path, monkeypatch, capfd, name):
+    monkeypatch.chdir(tmp_path)
+    print("a log")
+    assert command("export", "--op", "staged", "-o", name) == 0
+    assert capfd.readouterr().out == "a log\n" + tunegen.export(op="staged")
+    assert not (tmp_path / "-").exists()
+
+
+def test_a_replaced_file_keeps_its_permissions(tmp_path):
+    (path := tmp_path / "shared.json").touch()
+    path.chmod(0o660)
+    tunegen.export(path)
+    assert path.stat().st_mode & 0o777 == 0o660
+
+
 def test_code_says_when_it_leaves_out_an_op_that_is_not_loaded(tmp_path):
     with loaded():
         serve_staged_winners(tmp_path / "table.json")

@@ -1,6 +1,8 @@
 """Where tunegen's files are, and how they are written."""
 
 import os
+import shutil
+import sys
 import uuid
 from pathlib import Path
 
@@ -30,7 +32,7 @@ def cache_path() -> Path:
 
 def write_atomically(path: Path, content: bytes) -> None:
     """Whenever this process dies, `path` holds its old content or the new, whole."""
-    if path.exists() and not path.is_file():  # /dev/stdout or a pipe, which must not be replaced
+    if path.exists() and not path.is_file():  # a device or a pipe, which must not be replaced
         path.write_bytes(content)
         return
     path = path.resolve()  # replace a link's target, not the link
@@ -40,6 +42,8 @@ def write_atomically(path: Path, content: bytes) -> None:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -50,6 +54,9 @@ class Destination:
 
     def __init__(self, path: StrPath) -> None:
         self.path = path = Path(path).expanduser()
+        self.is_stdout = str(path) in ("-", "/dev/stdout")  # the second may lead to a log, which must not be replaced
+        if self.is_stdout:
+            return
         if path.is_dir():
             raise InvalidValue(f"{path} is a folder; give a file's name")
         if not path.parent.is_dir():
@@ -58,6 +65,9 @@ class Destination:
             raise InvalidValue(f"{path} is a database, which writing to it would destroy; give another name")
 
     def write(self, text: str) -> None:
+        if self.is_stdout:
+            sys.stdout.write(text)
+            return
         try:
             write_atomically(self.path, text.encode())
         except OSError as error:

@@ -68,6 +68,7 @@ def test_merge_counts_what_it_added(toy, cli, tmp_path):
         (["merge", "missing.db"], "missing.db"),
         (["report", "-o", "missing/report.html"], "missing/report.html"),
         (["report", "-o", "user.db"], "is the database"),
+        (["tune", "--shape", "1x64x64", "--record", "user.db"], "is the database"),
         (["sing"], "sing"),
     ],
 )
@@ -87,6 +88,12 @@ def test_a_damaged_database_is_named_and_left_untouched(command, cli, tmp_path):
     result = cli(*command.split(), "--db", path)
     assert result.status and "notes.db is damaged" in result.err
     assert path.read_text() == "not a database"
+
+
+def test_a_recording_does_not_replace_a_database(toy, cli, tmp_path):
+    cli("merge", table(tmp_path / "table.json", winner()), "--db", path := tmp_path / "other.db")
+    result = cli("tune", "--shape", "1x64x64", "--record", path)
+    assert result.status == 1 and "other.db is a database" in result.err
 
 
 def test_a_locale_without_the_micro_sign_still_gets_its_table():

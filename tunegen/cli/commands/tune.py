@@ -8,6 +8,7 @@ from typer import Exit, Option
 from tunegen.cli import options
 from tunegen.cli.output import knobs_text, print_json, print_note, print_table
 from tunegen.errors import InvalidValue, TunegenError
+from tunegen.files import Destination, database_path
 from tunegen.problems import Problem
 from tunegen.runtime.database import check_database
 from tunegen.tuning.budget import Budget
@@ -57,6 +58,8 @@ def command(
     }
     if mistake := next((message for message, made in mistakes.items() if made), None):
         raise InvalidValue(mistake)
+    if record and Destination(record).path.resolve() == database_path(db).resolve():  # even one not yet made
+        raise InvalidValue(f"{record} is the database; give the recording another name, such as sweep.csv")
     options.load_folders(folders)
     limit = None if budget is None else Budget.read(budget)
     settings = Settings(limit, refresh, tuple(templates or ()), record and record.expanduser(), timeout)

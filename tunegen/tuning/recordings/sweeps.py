@@ -8,10 +8,9 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
-from tunegen.errors import InvalidValue, TunegenError
-from tunegen.files import StrPath, write_atomically
+from tunegen.errors import InvalidValue
+from tunegen.files import Destination, StrPath
 from tunegen.problems import Value
 from tunegen.tuning.candidate import Candidate
 from tunegen.tuning.measuring import Status
@@ -36,10 +35,7 @@ def write_sweep(path: StrPath, rows: Iterable[tuple[Candidate, str, float | None
     for (family, config), status, *times in rows:
         cells = ["" if time is None else f"{time:.3f}" for time in times]
         writer.writerow([family, *map(config.get, knobs), status, *cells])
-    try:
-        write_atomically(Path(path).expanduser(), text.getvalue().encode())
-    except OSError as error:
-        raise TunegenError(f"cannot write {path}: {error.strerror}") from None
+    Destination(path).write(text.getvalue())
 
 
 def read_sweep(text: str) -> Iterator[Scored]:
