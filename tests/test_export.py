@@ -59,6 +59,25 @@ def test_filters_narrow_a_table(winners, capsys, words, kept):
     assert json.loads(capsys.readouterr().out)["entries"] == [everything[i] for i in kept]
 
 
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("--gpu L4", "no winner matches, so the table is empty; `tunegen list` shows them all\n"),
+        ("--shape 3x32 --shape 3x64", "the table has no winner for staged 4x64; tune first\n"),
+        ("--shape 3x32", ""),
+    ],
+)
+def test_a_table_that_lacks_what_was_asked_for_says_so(winners, capsys, words, said):
+    assert command("export", "--op", "staged", *words.split()) == 0
+    assert capsys.readouterr().err == said
+
+
+@pytest.mark.parametrize(("name", "format"), [("k.cpp", None), ("k.cu", None), ("K.HPP", None), ("k.txt", "CPP")])
+def test_a_file_that_is_meant_for_cpp_gets_no_json(winners, tmp_path, name, format):
+    text = tunegen.export(tmp_path / name, format=format, op="staged", problems=None, variants=None)
+    assert text == tunegen.export(format="cpp", op="staged")
+
+
 @pytest.mark.parametrize("name", ["out.json", "out.py", "out.hpp"])
 def test_another_process_exports_the_same_bytes_and_loads_no_torch(winners, tmp_path, monkeypatch, name):
     text = tunegen.export(tmp_path / name, op="staged")

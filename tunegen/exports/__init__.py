@@ -6,10 +6,14 @@ from typing import Any
 from tunegen.errors import InvalidValue
 from tunegen.exports.selection import Selection
 from tunegen.files import Destination, StrPath
+from tunegen.problems import OneOf
 from tunegen.runtime.tables import dump_table
 
-FORMATS = ("json", "python", "cpp")
-_SUFFIXES = {".py": "python", ".h": "cpp", ".hpp": "cpp", ".cuh": "cpp"}
+_FORMAT = OneOf("json", "python", "cpp")
+_SUFFIXES = {
+    ".py": "python",
+    **dict.fromkeys([".h", ".hh", ".hpp", ".hxx", ".cuh", ".cc", ".cpp", ".cxx", ".cu"], "cpp"),
+}
 
 
 def export(
@@ -17,8 +21,8 @@ def export(
     *,
     format: str | None = None,
     op: str | None = None,
-    problems: Iterable[Mapping[str, Any]] = (),
-    variants: Iterable[Mapping[str, Any]] = (),
+    problems: Iterable[Mapping[str, Any]] | None = None,
+    variants: Iterable[Mapping[str, Any]] | None = None,
     gpu: str | None = None,
     db: StrPath | None = None,
 ) -> str:
@@ -30,9 +34,8 @@ def export(
     """
     target = None if path is None else Destination(path)
     format = format or _SUFFIXES.get(target.path.suffix.lower() if target else "", "json")
-    if format not in FORMATS:
-        raise InvalidValue(f"an export's format must be one of {', '.join(FORMATS)}, not {format!r}")
-    selection = Selection.of(op, problems, gpu, db)
+    format = str(_FORMAT.read("an export's format", format))
+    selection, variants = Selection.of(op, problems or (), gpu, db), list(variants or ())
     if format == "json":
         if variants:
             raise InvalidValue("a table's rows serve every variant; only python and cpp exports take variants")

@@ -32,8 +32,16 @@ class Selection:
         return cls(chosen.name, tuple(chosen.problem(**fields).bucketed() for fields in problems), gpu, db)
 
     def winners(self) -> list[Winner]:
+        """What a table holds. It warns of what was asked for in vain, as the table would look fine without."""
         wanted = [problem.fields for problem in self.problems]
-        return [winner for winner in self._rows() if not wanted or winner.problem in wanted]
+        winners = [winner for winner in self._rows() if not wanted or winner.problem in wanted]
+        held = [winner.problem for winner in winners]
+        if not winners:
+            warnings.warn("no winner matches, so the table is empty; `tunegen list` shows them all", stacklevel=3)
+        elif missing := [problem for problem in dict.fromkeys(self.problems) if problem.fields not in held]:
+            others = f" and {len(missing) - 1} more" if missing[1:] else ""
+            warnings.warn(f"the table has no winner for {missing[0]}{others}; tune first", stacklevel=3)
+        return winners
 
     def targets(self) -> list[tuple[Problem, Gpu]]:
         """What code must serve. A problem that was asked for is served as `lookup` would, with or without a row."""
