@@ -22,6 +22,30 @@ def test_list_filters(options, count, toy, cli):
     assert len(cli("list", "--json", *options).data["entries"]) == count
 
 
+def test_an_empty_list_names_its_filter(toy, cli):
+    store(winner())
+    assert cli("list", "--op", "w4a16", "--gpu", "L4").err.startswith("No winners for w4a16 on L4.")
+
+
+@pytest.mark.parametrize("command", [["list"], ["export"], ["report"], ["lookup", *SHAPE], ["render", *SHAPE]])
+def test_a_mistyped_database_is_pointed_out_and_not_made(command, cli, tmp_path):
+    result = cli(*command, "--json", "--db", path := tmp_path / "typo.db")
+    assert (result.status, result.err) == (0, f"warning: there is no database {path}, so nothing here comes from it\n")
+    assert result.data and not path.exists()
+
+
+def test_a_table_given_as_the_database_is_not_called_damaged(toy, cli, tmp_path):
+    result = cli("list", "--db", table(tmp_path / "table.json", winner()))
+    assert result.status == 1 and "table.json is not a database; serve a table with TUNEGEN_TABLE" in result.err
+
+
+def test_merge_reads_a_table_from_a_pipe(toy, cli, tmp_path):
+    text = table(tmp_path / "table.json", winner()).read_text()
+    result = python("from tunegen.cli import main; main()", "merge", "/dev/stdin", input=text)
+    assert result.stdout == "New or replaced: 1 winners, 0 trials, 0 benchmarks\n"
+    assert cli("export").out == text
+
+
 def test_a_name_cannot_steer_the_terminal(toy, cli):
     store(winner(gpu=replace(H100, name="[red]\x1b[2J\n")))
     assert r"[red]\x1b[2J\n" in cli("list").out

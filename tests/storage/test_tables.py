@@ -9,7 +9,7 @@ from tunegen.errors import InvalidValue
 from tunegen.runtime import tables
 from tunegen.runtime.database import StoredWinners
 from tunegen.runtime.tables import dump_table, read_table
-from tunegen.tuning.store import Store
+from tunegen.tuning.store import Store, merge
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 
@@ -84,6 +84,6 @@ def test_version_1_files_still_read():
 
 def test_a_version_1_database_still_opens_for_writing_and_merges(tmp_path):
     (tmp_path / "old.db").write_bytes((SAMPLES / "database_v1.db").read_bytes())
-    with Store(tmp_path / "old.db") as old, Store(tmp_path / "new.db") as new:
+    with Store(tmp_path / "old.db") as old:
         assert [trial.status for trial in old.trials(problem(), H100)] == ["ok", "wrong"]
-        assert new.merge(SAMPLES / "database_v1.db") == {"winners": 1, "trials": 2, "benchmarks": 1}
+    assert merge([SAMPLES / "database_v1.db"], tmp_path / "new.db") == {"winners": 1, "trials": 2, "benchmarks": 1}

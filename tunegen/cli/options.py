@@ -1,12 +1,15 @@
 """The options that commands share, and the problems that they spell."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
+from tunegen.cli.output import print_note
 from tunegen.errors import InvalidValue
+from tunegen.files import database_path
 from tunegen.ops import get_op
 from tunegen.ops.folders import load_folder
 from tunegen.problems import Problem
@@ -37,6 +40,12 @@ Dtype = Annotated[str | None, Option("--dtype", metavar="NAME", help="The activa
 def load_folders(folders: Iterable[Path] | None) -> None:
     for folder in folders or ():
         load_folder(folder)
+
+
+def note_missing(db: Path | None) -> None:
+    """A mistyped --db reads as an empty database, and the shipped winners would hide that."""
+    if db is not None and not os.path.exists(database_path(db)):  # noqa: PTH110 (Path's raises in a closed folder)
+        print_note(f"warning: there is no database {db}, so nothing here comes from it")
 
 
 def problems_from(

@@ -32,6 +32,8 @@ def named_errors(path: Path) -> Iterator[None]:
     except sqlite3.Error as error:
         kind = getattr(error, "sqlite_errorname", "")
         if kind == "SQLITE_NOTADB":
+            if path.suffix == ".json":
+                raise NotSqlite(f"{path} is not a database; serve a table with TUNEGEN_TABLE, or merge it") from None
             raise NotSqlite(f"{path} is damaged, or not a tunegen database") from None
         if kind.startswith(("SQLITE_CORRUPT", "SQLITE_ERROR")):
             raise InvalidValue(f"{path} is damaged: {error}") from None

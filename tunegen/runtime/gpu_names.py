@@ -30,7 +30,7 @@ def find_gpu(text: str, known: Collection[Gpu]) -> Gpu:
     if re.fullmatch(r"sm_?[0-9]+[a-z]?", text.strip().lower()):
         return Gpu.of_architecture(text)
     if re.fullmatch(r"(cuda:?)?[0-9]{1,2}|cuda", text.strip().lower()):  # or 0 would be a part of H100
-        raise InvalidValue(f"{text!r} is a device, not a kind of GPU; give a name such as H100, or none for this one")
+        raise InvalidValue(f"{text!r} is a device, not a kind of GPU; give one such as H100 or sm_90, or none for this")
     words = _words(text)
     matches = (
         [gpu for gpu in known if text in (gpu.name, label(gpu))]

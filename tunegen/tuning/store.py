@@ -119,10 +119,8 @@ class Store:
         with self._transaction():
             self._db.table("benchmarks").insert(row | times, ignore=True)
 
-    def merge(self, *sources: StrPath) -> dict[str, int]:
-        """Take in databases and tables, all or none. Returns how many rows of each kind were added or replaced."""
-        paths = [Path(source).expanduser() for source in sources]
-        winners = [winner for path in paths for winner in _winners_in(path)]
+    def take(self, winners: Sequence[Winner], databases: Sequence[Path]) -> dict[str, int]:
+        """Take in the better winners, and the databases' trials and benchmarks, all or none."""
         changed = dict.fromkeys(["winners", "trials", "benchmarks"], 0)
         with self._transaction():
             for winner in winners:
@@ -130,7 +128,7 @@ class Store:
                 if held is None or (held != winner and _standing(winner) < _standing(held)):
                     self._db.table("winners").insert(_row(winner, key_of(winner)), replace=True)
                     changed["winners"] += 1
-            for path in filter(_is_database, paths):
+            for path in databases:
                 for table in ("trials", "benchmarks"):
                     changed[table] += self._copy(table, path)
         return changed
@@ -157,16 +155,19 @@ class Store:
 
 
 def merge(sources: Sequence[StrPath], db: StrPath | None = None) -> dict[str, int]:
-    """As `Store.merge`, but a source that cannot be read is refused before the target is created."""
-    for source in sources:
-        _winners_in(Path(source).expanduser())
+    """Join databases and tables into `db`. Returns how many rows of each kind were added or replaced.
+
+    Winners are read first, so that a bad source creates no target, and once, so that a table may be a pipe.
+    """
+    paths = [Path(source).expanduser() for source in sources]
+    if missing := [path for path in paths if not path.exists()]:
+        raise InvalidValue(f"there is no database or table {missing[0]}")
+    databases = [path for path in paths if not path.is_fifo() and _is_database(path)]
+    winners: list[Winner] = []
+    for path in paths:
+        winners += StoredWinners(path).values() if path in databases else read_table(path)
     with Store(db) as store:
-        return store.merge(*sources)
-
-
-def _winners_in(path: Path) -> list[Winner]:
-    """Those of a database or of a table, whichever the file is."""
-    return list(StoredWinners(path).values()) if _is_database(path) else read_table(path)
+        return store.take(winners, databases)
 
 
 def _standing(winner: Winner) -> tuple[bool, float, str]:

@@ -61,6 +61,7 @@ def command(
         print_note(f"Wrote {output}")
     else:
         sys.stdout.write(text)
+    options.note_missing(db)
 
 
 def _variant(words: str) -> dict[str, str]:

@@ -24,8 +24,11 @@ def command(
     elif rows:
         headers = ["problem", "gpu", "arch", "µs", "gain", "status", "measured", "template", "config"]
         print_table(headers, [_cells(winner, status) for winner, status in rows])
+    elif gpu or op:
+        print_note(f"No winners for {' on '.join(filter(None, [op, gpu]))}. `tunegen list` shows them all.")
     else:
         print_note("No winners yet. `tunegen tune --shape 16x4096x4096` makes one.")
+    options.note_missing(db)
 
 
 def _cells(winner: Winner, status: str) -> list[object]:

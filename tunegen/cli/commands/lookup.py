@@ -37,3 +37,4 @@ def command(
     else:
         rows = [[p, device.name, c.match, c.time_us, c.template, knobs_text(c.config)] for p, c in choices.items()]
         print_table(["problem", "gpu", "match", "µs", "template", "config"], rows)
+    options.note_missing(db)

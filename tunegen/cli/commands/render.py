@@ -48,6 +48,7 @@ def command(
     else:
         print_note(f"{problem} on {device.name}: {family.name} {knobs_text(kernel.config)}")
         print(kernel.source, end="")
+    options.note_missing(db)
 
 
 def _target(gpu: str | None, db: Path | None) -> Gpu:

@@ -31,3 +31,4 @@ def command(
     else:
         write_report(output, db, gpu, op)
         print_note(f"Wrote {output}")
+    options.note_missing(db)
