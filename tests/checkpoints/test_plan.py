@@ -127,6 +127,21 @@ def test_the_config_is_found_in_side_files_and_in_text_config(tmp_path):
     assert {(p.n, p.k, p.format) for p in planned(tmp_path, None).problems} == {(*s, "nvfp4") for s in ATTENTION}
 
 
+@pytest.mark.parametrize(
+    ("kind", "hidden", "q", "kv"), [("gemma3_text", 2560, 2048, 1024), ("mistral", 4096, 4096, 1024)]
+)
+def test_a_text_config_may_leave_its_heads_to_transformers_defaults(kind, hidden, q, kv, tmp_path):
+    text = {"model_type": kind, "hidden_size": hidden, "intermediate_size": 10240}
+    found = shapes(plan_model(write_folder(tmp_path, {"text_config": text})))
+    assert {(q, hidden), (kv, hidden), (hidden, q), (q + 2 * kv, hidden)} <= found
+
+
+@pytest.mark.parametrize("name", ["n_head", "n_heads", "num_heads"])
+def test_older_architectures_name_their_heads_otherwise(name, tmp_path):
+    tensors = {"h.0.mlp.down_proj.weight": torch.zeros(256, 512)}
+    assert shapes(plan_model(write_folder(tmp_path, {name: 4}, tensors), tp=2)) == {(256, 256)}
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_saved_by_another_editor_reads_the_same(encoding, tmp_path):
     clean = planned(tmp_path, AWQ)
@@ -144,6 +159,7 @@ def test_a_config_saved_by_another_editor_reads_the_same(encoding, tmp_path):
         ({"quantization_config": GPTQ | {"bits": 8}}, {}, "8-bit"),
         ({"quantization_config": "awq"}, {}, "JSON object"),
         ({"quantization_config": GPTQ}, {"group_size": 32}, "group_size 128, not 32"),
+        ({"quantization_config": AWQ}, {"zero_point": False}, "zero_point True, not False"),
         ({}, {"tp": 3}, "4 attention heads"),
         ({}, {"tp": 0}, "tp must be"),
     ],
@@ -176,7 +192,8 @@ def test_the_command_says_why_nothing_is_served(tmp_path, capsys):
     write_folder(tmp_path, SMALL | {"model_type": "gpt_oss", "quantization_config": quantization})
     with pytest.raises(SystemExit):
         main(["tune", "--model", str(tmp_path), "--dry-run"])
-    assert "mixture of experts" in "".join(capsys.readouterr())
+    out, err = capsys.readouterr()
+    assert not out and "mixture of experts" in err and err.endswith("There is nothing to tune.\n")
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,8 @@ _EXPERTS = ("gpt_oss", "minimax_m2", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe
 KNOWN = (*_DENSE, *_EXPERTS)
 _JOINED_GATE_UP = ("glm", "glm4", "gpt_oss", "phi3")
 _MOST_LAYERS = 1024
+# transformers' defaults for query and key-value heads. A multimodal model's text_config omits them.
+_USUAL_HEADS = {"gemma2": (8, 4), "gemma3_text": (8, 4), "mistral": (32, 8)}
 
 # Rounding these costs much accuracy for little time, so quantizers leave them alone.
 USUALLY_DENSE = re.compile(
@@ -28,8 +30,9 @@ USUALLY_DENSE = re.compile(
 
 def attention_heads(config: Settings) -> tuple[int, int]:
     """The number of query heads, and of key and value heads."""
-    heads = config.size("num_attention_heads", "n_head")
-    return heads, config.size("num_key_value_heads", default=heads)
+    usual_heads, usual_kv_heads = _USUAL_HEADS.get(config.word("model_type"), (None, None))
+    heads = config.size("num_attention_heads", "n_head", "n_heads", "num_heads", default=usual_heads)
+    return heads, config.size("num_key_value_heads", default=usual_kv_heads or heads)
 
 
 def linear_layers(config: Settings, nested: bool) -> Shapes:

@@ -50,7 +50,7 @@ def plan_model(source: StrPath, tp: int = 1, **flags: Any) -> Plan:
         except InvalidValue as error:
             outcomes[module] = str(error)
     distinct = list(dict.fromkeys(outcome for outcome in outcomes.values() if isinstance(outcome, Problem)))
-    for name in (name for name, value in flags.items() if value and distinct):
+    for name in (name for name, value in flags.items() if value is not None and distinct):
         if wanted.fields[name] not in (stored := {problem.fields[name] for problem in distinct}):
             found = " and ".join(sorted(map(str, stored)))
             raise InvalidValue(f"{checkpoint.name} is quantized with {name} {found}, not {flags[name]}; leave it out")

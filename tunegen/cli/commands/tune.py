@@ -117,9 +117,10 @@ def _rehearse(problems: list[Problem], settings: Settings, arch: str | None, not
     from tunegen.tuning import dry_run
 
     gpu = dry_run.target(arch)
-    if not as_json:
+    if problems and not as_json:
         print("\n".join(map(str, problems)), flush=True)
-    print_note(f"{_estimate(problems, settings)}; compiling a few candidates for {gpu.arch}")
+    compiling = f"{_estimate(problems, settings)}; compiling a few candidates for {gpu.arch}"
+    print_note(compiling if problems else "There is nothing to tune.")
     samples = dry_run.compile_samples(problems, settings, gpu)
     if as_json:
         compiled = [
@@ -129,7 +130,7 @@ def _rehearse(problems: list[Problem], settings: Settings, arch: str | None, not
         plan = {"problems": [problem.fields for problem in problems], "notes": notes}
         seconds = round(dry_run.rough_seconds(problems, settings))
         print_json(plan | {"arch": gpu.arch, "estimated_seconds": seconds, "compiled": compiled})
-    else:
+    elif samples:
         print()
         rows = [[problem, name, among, size, knobs_text(config)] for problem, (name, config), among, size, _ in samples]
         print_table([f"compiled for {gpu.arch}", "template", "candidates", "cubin bytes", "config"], rows)
