@@ -73,6 +73,11 @@ def test_a_sweep_reads_the_same_however_it_was_saved(read, form):
     assert read(SAVED[form]) == SCORES
 
 
+@pytest.mark.parametrize("row", ["1,024;2.0;8.0", "1.024;2,0;8,0", "1\xa0024;2,0;8,0"])
+def test_a_knob_with_a_thousands_separator_stays_a_number(read, row):
+    assert read(f"BLOCK_K;chained_us;spaced_us\n{row}\n") == [(("kernel", {"BLOCK_K": 1024}), 4.0)]
+
+
 def test_a_sweep_needs_neither_template_nor_status(read):
     assert read("A,chained_us,spaced_us\n1,2,8\n2,,\n") == [(("kernel", {"A": 1}), 4.0), (("kernel", {"A": 2}), None)]
 

@@ -22,6 +22,7 @@ UNNAMED = "kernel"
 
 _TIMES = ("chained_us", "spaced_us")
 _NOT_KNOBS = ("template", "status", *_TIMES)
+_THOUSANDS = {".": r",\s'", ",": r".\s'"}  # by the decimal mark of the times
 _FAILURES = {"failed", *Status} - {Status.OK, Status.FINAL, Status.SLOW, Status.DUPLICATE}
 
 
@@ -45,7 +46,7 @@ def read_sweep(text: str) -> Iterator[Scored]:
     marks = Counter(mark for row in rows.values() for name in _TIMES for mark in re.findall("[.,]", row[name])[-1:])
     decimal = "," if marks[","] > marks["."] else "."
     for line, row in rows.items():
-        config = {knob: _value(row[knob]) for knob in knobs if row[knob]}
+        config = {knob: _value(row[knob], decimal) for knob in knobs if row[knob]}
         score = None
         if _plain(row.get("status", "")) not in _FAILURES:
             chained, spaced = (_time(row[name], decimal, f"line {line}: {name}") for name in _TIMES)
@@ -98,7 +99,9 @@ def _plain(name: str) -> str:
     return name.strip().strip('"').strip().lower().replace(" ", "_")
 
 
-def _value(cell: str) -> Value:
+def _value(cell: str, decimal: str) -> Value:
+    if re.fullmatch(rf"[1-9]\d{{0,2}}([{_THOUSANDS[decimal]}]\d{{3}})+", cell):
+        return int(re.sub(r"\D", "", cell))
     if whole := re.fullmatch(r"([+-]?\d+)([.,]0{1,2})?", cell):
         return int(whole[1])
     return {"true": True, "false": False}.get(cell.lower(), cell)
@@ -107,8 +110,7 @@ def _value(cell: str) -> Value:
 def _time(cell: str, decimal: str, place: str) -> float | None:
     if cell.lower() in ("", "-", "na", "n/a", "#n/a", "nan", "inf", "null", "none"):
         return None
-    thousands = "," if decimal == "." else r"\."
-    number = re.sub(rf"(?<=\d)[{thousands}\s'](?=\d{{3}}[.,])", "", cell)  # a lone 1,234 or 1.234 is not guessed at
+    number = re.sub(rf"(?<=\d)[{_THOUSANDS[decimal]}](?=\d{{3}}[.,])", "", cell)  # a lone 1,234 is not guessed at
     if re.fullmatch(rf"\+?[\d{decimal}]+([eE][+-]?\d+)?", number):
         with contextlib.suppress(ValueError):
             if 0 < (time := float(number.replace(",", "."))) < 1e20:
