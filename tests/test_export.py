@@ -59,6 +59,25 @@ def test_filters_narrow_a_table(winners, capsys, words, kept):
     assert json.loads(capsys.readouterr().out)["entries"] == [everything[i] for i in kept]
 
 
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("--gpu L4", "no winner matches, so the table is empty; `tunegen list` shows them all\n"),
+        ("--shape 3x32 --shape 3x64", "the table has no winner for staged 4x64; tune first\n"),
+        ("--shape 3x32", ""),
+    ],
+)
+def test_a_table_that_lacks_what_was_asked_for_says_so(winners, capsys, words, said):
+    assert command("export", "--op", "staged", *words.split()) == 0
+    assert capsys.readouterr().err == said
+
+
+@pytest.mark.parametrize(("name", "format"), [("k.cpp", None), ("k.cu", None), ("K.HPP", None), ("k.txt", "CPP")])
+def test_a_file_that_is_meant_for_cpp_gets_no_json(winners, tmp_path, name, format):
+    text = tunegen.export(tmp_path / name, format=format, op="staged", problems=None, variants=None)
+    assert text == tunegen.export(format="cpp", op="staged")
+
+
 @pytest.mark.parametrize("name", ["out.json", "out.py", "out.hpp"])
 def test_another_process_exports_the_same_bytes_and_loads_no_torch(winners, tmp_path, monkeypatch, name):
     text = tunegen.export(tmp_path / name, op="staged")
@@ -100,6 +119,22 @@ def test_an_export_replaces_neither_a_database_nor_a_folder(tmp_path):
     assert (tmp_path / "precious.db").read_bytes().startswith(b"SQLite")
 
 
+@pytest.mark.parametrize("name", ["-", "/dev/stdout"])
+def test_stdout_can_be_named_as_the_file(winners, tmp_path, monkeypatch, capfd, name):
+    monkeypatch.chdir(tmp_path)
+    print("a log")
+    assert command("export", "--op", "staged", "-o", name) == 0
+    assert capfd.readouterr().out == "a log\n" + tunegen.export(op="staged")
+    assert not (tmp_path / "-").exists()
+
+
+def test_a_replaced_file_keeps_its_permissions(tmp_path):
+    (path := tmp_path / "shared.json").touch()
+    path.chmod(0o660)
+    tunegen.export(path)
+    assert path.stat().st_mode & 0o777 == 0o660
+
+
 def test_code_says_when_it_leaves_out_an_op_that_is_not_loaded(tmp_path):
     with loaded():
         serve_staged_winners(tmp_path / "table.json")
@@ -135,6 +170,19 @@ def test_a_named_problem_is_exported_for_the_tuned_gpus_and_the_current_one(winn
     entries = exported_module(tmp_path, op="staged", problems=[{"m": 64, "n": 32}])["ENTRIES"]
     matches = {entry.gpu: entry.description.split()[-1] for entry in entries}
     assert matches == {device(ODD_GPU): "(stale)", device(OTHER_GPU): "(nearest)", device(current): "(default)"}
+
+
+@pytest.mark.parametrize(
+    ("typed", "real"), [("A100", (80, "NVIDIA A100-SXM4-80GB", 108)), ("rtx 4070", (89, "NVIDIA GeForce RTX 4070", 46))]
+)
+def test_code_for_a_gpu_without_winners_runs_under_the_drivers_name_for_it(winners, tmp_path, typed, real):
+    find = exported_module(tmp_path, op="staged", problems=[{"m": 1, "n": 32}], gpu=typed)["find"]
+    assert find("staged", real, {"m": 1, "n": 32}) == 0
+
+
+def test_code_for_a_gpu_with_winners_holds_its_own(winners, tmp_path):
+    (entry,) = exported_module(tmp_path, op="staged", problems=[{"m": 1, "n": 32}], gpu="a10")["ENTRIES"]
+    assert entry.gpu == device(OTHER_GPU)
 
 
 def test_a_default_that_follows_another_field_may_be_left_out(tmp_path):

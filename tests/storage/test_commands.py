@@ -22,6 +22,30 @@ def test_list_filters(options, count, toy, cli):
     assert len(cli("list", "--json", *options).data["entries"]) == count
 
 
+def test_an_empty_list_names_its_filter(toy, cli):
+    store(winner())
+    assert cli("list", "--op", "w4a16", "--gpu", "L4").err.startswith("No winners for w4a16 on L4.")
+
+
+@pytest.mark.parametrize("command", [["list"], ["export"], ["report"], ["lookup", *SHAPE], ["render", *SHAPE]])
+def test_a_mistyped_database_is_pointed_out_and_not_made(command, cli, tmp_path):
+    result = cli(*command, "--json", "--db", path := tmp_path / "typo.db")
+    assert (result.status, result.err) == (0, f"warning: there is no database {path}, so nothing here comes from it\n")
+    assert result.data and not path.exists()
+
+
+def test_a_table_given_as_the_database_is_not_called_damaged(toy, cli, tmp_path):
+    result = cli("list", "--db", table(tmp_path / "table.json", winner()))
+    assert result.status == 1 and "table.json is not a database; serve a table with TUNEGEN_TABLE" in result.err
+
+
+def test_merge_reads_a_table_from_a_pipe(toy, cli, tmp_path):
+    text = table(tmp_path / "table.json", winner()).read_text()
+    result = python("from tunegen.cli import main; main()", "merge", "/dev/stdin", input=text)
+    assert result.stdout == "New or replaced: 1 winners, 0 trials, 0 benchmarks\n"
+    assert cli("export").out == text
+
+
 def test_a_name_cannot_steer_the_terminal(toy, cli):
     store(winner(gpu=replace(H100, name="[red]\x1b[2J\n")))
     assert r"[red]\x1b[2J\n" in cli("list").out
@@ -68,6 +92,7 @@ def test_merge_counts_what_it_added(toy, cli, tmp_path):
         (["merge", "missing.db"], "missing.db"),
         (["report", "-o", "missing/report.html"], "missing/report.html"),
         (["report", "-o", "user.db"], "is the database"),
+        (["tune", "--shape", "1x64x64", "--record", "user.db"], "is the database"),
         (["sing"], "sing"),
     ],
 )
@@ -87,6 +112,12 @@ def test_a_damaged_database_is_named_and_left_untouched(command, cli, tmp_path):
     result = cli(*command.split(), "--db", path)
     assert result.status and "notes.db is damaged" in result.err
     assert path.read_text() == "not a database"
+
+
+def test_a_recording_does_not_replace_a_database(toy, cli, tmp_path):
+    cli("merge", table(tmp_path / "table.json", winner()), "--db", path := tmp_path / "other.db")
+    result = cli("tune", "--shape", "1x64x64", "--record", path)
+    assert result.status == 1 and "other.db is a database" in result.err
 
 
 def test_a_locale_without_the_micro_sign_still_gets_its_table():

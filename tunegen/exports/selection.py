@@ -32,8 +32,16 @@ class Selection:
         return cls(chosen.name, tuple(chosen.problem(**fields).bucketed() for fields in problems), gpu, db)
 
     def winners(self) -> list[Winner]:
+        """What a table holds. It warns of what was asked for in vain, as the table would look fine without."""
         wanted = [problem.fields for problem in self.problems]
-        return [winner for winner in self._rows() if not wanted or winner.problem in wanted]
+        winners = [winner for winner in self._rows() if not wanted or winner.problem in wanted]
+        held = [winner.problem for winner in winners]
+        if not winners:
+            warnings.warn("no winner matches, so the table is empty; `tunegen list` shows them all", stacklevel=3)
+        elif missing := [problem for problem in dict.fromkeys(self.problems) if problem.fields not in held]:
+            others = f" and {len(missing) - 1} more" if missing[1:] else ""
+            warnings.warn(f"the table has no winner for {missing[0]}{others}; tune first", stacklevel=3)
+        return winners
 
     def targets(self) -> list[tuple[Problem, Gpu]]:
         """What code must serve. A problem that was asked for is served as `lookup` would, with or without a row."""
@@ -48,11 +56,14 @@ class Selection:
         """The one that was named; or those with winners for the op, and the current one if there is any."""
         gpus = set() if self.gpu else {row.gpu for row in self._rows()}
         try:
-            gpus.add(dispatch.resolve_gpu(self.gpu, self.db))
+            gpu = dispatch.resolve_gpu(self.gpu, self.db)
         except NoGpu:
             if not gpus:
                 raise
-        return sorted(gpus)
+            return sorted(gpus)
+        if self.gpu and not dispatch.visible_winners(self.db, self.gpu):
+            gpu = Gpu.of_architecture(gpu.arch)  # code knows a GPU by the driver's name for it, which only rows tell
+        return sorted({*gpus, gpu})
 
     def _rows(self) -> list[Winner]:
         return dispatch.visible_winners(self.db, self.gpu, self.op)

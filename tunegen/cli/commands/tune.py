@@ -8,6 +8,7 @@ from typer import Exit, Option
 from tunegen.cli import options
 from tunegen.cli.output import knobs_text, print_json, print_note, print_table
 from tunegen.errors import InvalidValue, TunegenError
+from tunegen.files import Destination, database_path
 from tunegen.problems import Problem
 from tunegen.runtime.database import check_database
 from tunegen.tuning.budget import Budget
@@ -57,6 +58,8 @@ def command(
     }
     if mistake := next((message for message, made in mistakes.items() if made), None):
         raise InvalidValue(mistake)
+    if record and Destination(record).path.resolve() == database_path(db).resolve():  # even one not yet made
+        raise InvalidValue(f"{record} is the database; give the recording another name, such as sweep.csv")
     options.load_folders(folders)
     limit = None if budget is None else Budget.read(budget)
     settings = Settings(limit, refresh, tuple(templates or ()), record and record.expanduser(), timeout)
@@ -114,9 +117,10 @@ def _rehearse(problems: list[Problem], settings: Settings, arch: str | None, not
     from tunegen.tuning import dry_run
 
     gpu = dry_run.target(arch)
-    if not as_json:
+    if problems and not as_json:
         print("\n".join(map(str, problems)), flush=True)
-    print_note(f"{_estimate(problems, settings)}; compiling a few candidates for {gpu.arch}")
+    compiling = f"{_estimate(problems, settings)}; compiling a few candidates for {gpu.arch}"
+    print_note(compiling if problems else "There is nothing to tune.")
     samples = dry_run.compile_samples(problems, settings, gpu)
     if as_json:
         compiled = [
@@ -126,7 +130,7 @@ def _rehearse(problems: list[Problem], settings: Settings, arch: str | None, not
         plan = {"problems": [problem.fields for problem in problems], "notes": notes}
         seconds = round(dry_run.rough_seconds(problems, settings))
         print_json(plan | {"arch": gpu.arch, "estimated_seconds": seconds, "compiled": compiled})
-    else:
+    elif samples:
         print()
         rows = [[problem, name, among, size, knobs_text(config)] for problem, (name, config), among, size, _ in samples]
         print_table([f"compiled for {gpu.arch}", "template", "candidates", "cubin bytes", "config"], rows)
