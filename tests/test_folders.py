@@ -9,6 +9,7 @@ import torch
 from support.authors import EXAMPLES, command, loaded
 
 import tunegen
+from tunegen.kernels import templating
 from tunegen.kernels.compiler import compile_cubin
 from tunegen.kernels.gpus import Gpu
 from tunegen.ops import OPS, families, get_op
@@ -49,12 +50,21 @@ def test_a_new_folder_compiles_is_looked_up_and_runs(folder, capsys):
     assert sorted(path.name for path in folder.iterdir()) == [TEMPLATE, SPACE, OP]
 
 
-def test_a_copy_of_a_built_in_family_is_the_same_code(folder):
-    assert command("new", folder.parent / "my_decode", "--like", "w4a16_decode") == 0
-    tunegen.load_folder(folder.parent / "my_decode")
-    copy, original = rendered("my_decode", k=4096), rendered("w4a16_decode", k=4096)
+@pytest.mark.parametrize("like", ["w4a16_decode", "w4a16_wgmma", "mm_wgmma"])
+def test_a_copy_of_a_built_in_family_is_the_same_code_and_needs_no_built_in_part(like, folder, monkeypatch):
+    assert command("new", folder.parent / "my_copy", "--like", like) == 0
+    original = rendered(like, k=4096)
+    monkeypatch.setattr(templating, "TEMPLATES", folder)
+    tunegen.load_folder(folder.parent / "my_copy")
+    copy = rendered("my_copy", k=4096)
     assert copy.code_hash == original.code_hash
     assert compile_cubin(copy.source, GPU.arch)[0] == compile_cubin(original.source, GPU.arch)[0]
+
+
+def test_new_names_a_file_that_is_in_the_way(tmp_path, capsys):
+    (tmp_path / "notes").write_text("my work")
+    assert command("new", tmp_path / "notes") == 1
+    assert "notes is a file" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("words", ["mine", "My-Kernel", "w4a16", "other --like nothing"])
