@@ -1,5 +1,6 @@
 """What importing and serving may load, and that an installed wheel stands alone."""
 
+import importlib.metadata
 import json
 import subprocess
 import sys
@@ -64,3 +65,8 @@ def test_an_installed_wheel_finds_its_templates_spaces_and_tables(tmp_path):
     problem = ["--shape", "1x4096x4096", "--gpu", "H100"]
     assert "__global__" in python("-m", "tunegen", "render", *problem)
     assert json.loads(python("-m", "tunegen", "export"))["entries"]
+
+
+def test_the_command_prints_its_version():
+    done = subprocess.run([sys.executable, "-m", "tunegen", "--version"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, f"tunegen {importlib.metadata.version('tunegen')}\n")

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from tunegen.weights.rounding import quantize as quantize
     from tunegen.weights.weight import Weight as Weight
 
+__version__ = "0.1.0"
+
 # These are imported on first use, so that reading a table does not load torch, nor serving optuna.
 _MODULES = {
     "Flag": "problems",

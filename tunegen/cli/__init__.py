@@ -6,7 +6,7 @@ import os
 import pkgutil
 import sys
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -17,8 +17,21 @@ from tunegen.errors import TunegenError
 _UsageError: Any = typer.BadParameter.__base__  # Click's, which some versions of Typer bundle and none exports
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"tunegen {tunegen.__version__}")
+        raise typer.Exit
+
+
+def _own_options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Those that come before any command."""
+
+
 def application() -> typer.Typer:
     app = typer.Typer(help=tunegen.__doc__, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback()(_own_options)
     for module in pkgutil.iter_modules(commands.__path__):
         app.command(module.name)(importlib.import_module(f"{commands.__name__}.{module.name}").command)
     return app
