@@ -16,9 +16,9 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# Tunes every shipped problem on this GPU, and writes its table in tuning_db/.
+# Tunes every shipped problem on this GPU, and writes its table in tuning_db/. BUDGET=2s makes it quicker.
 tables: .venv/installed
-	$(BIN)/python scripts/make_tables.py
+	$(BIN)/python scripts/make_tables.py $(BUDGET)
 
 # Without a GPU, torch's CUDA build is gigabytes for nothing: take the CPU build if pip has it, and NVRTC apart.
 .venv/installed: pyproject.toml

@@ -1,4 +1,7 @@
-"""Tune every problem that has a shipped row on the current GPU, and write that GPU's table in tuning_db/."""
+"""Tune every problem that has a shipped row on the current GPU, and write that GPU's table in tuning_db/.
+
+An argument sets each problem's budget, as `tunegen tune --budget` does.
+"""
 
 import re
 import sys
@@ -9,6 +12,7 @@ from tunegen.cli.tuning_output import Bar
 from tunegen.runtime.dispatch import problem_of
 from tunegen.runtime.tables import dump_table, key_of, read_table
 from tunegen.tuning.api import tune_here
+from tunegen.tuning.budget import Budget
 from tunegen.tuning.settings import Settings
 
 
@@ -22,10 +26,10 @@ def table_of(gpu, tables):
     return path.with_stem(f"{name}-{gpu.arch}-{gpu.sms}") if path in tables else path
 
 
-def make_table(scratch):
+def make_table(scratch, budget=None):
     """`scratch` is a database that lasts until the table is written, so that an interrupted run goes on."""
     tables = {path: read_table(path) for path in sorted(files.SHIPPED_TABLES.glob("*.json"))}
-    settings = Settings()
+    settings = Settings(budget and Budget.read(budget))
     problems = settings.plan(filter(None, (problem_of(row) for rows in tables.values() for row in rows)))
     bar = Bar(len(problems))
     with bar.progress:
@@ -46,7 +50,7 @@ def make_table(scratch):
 
 if __name__ == "__main__":
     try:
-        make_table(Path("build/tables.db"))
+        make_table(Path("build/tables.db"), *sys.argv[1:2])
     except TunegenError as error:
         sys.exit(f"tunegen: {error}")
     except KeyboardInterrupt:

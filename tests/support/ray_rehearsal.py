@@ -8,12 +8,12 @@ from pathlib import Path
 
 import tunegen
 from support.planted import recording, wait_until
+from support.recorded_measurer import RecordedMeasurer
 from tunegen.kernels.gpus import Gpu
 from tunegen.ops import get_op
 from tunegen.tuning.budget import Budget
 from tunegen.tuning.cluster import tune_on_cluster
 from tunegen.tuning.ray_session import staying_local
-from tunegen.tuning.recordings.measurer import RecordedMeasurer
 from tunegen.tuning.settings import Settings
 
 FOLDER = Path(sys.argv[1])

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 from support.planted import GPU, THREADS, recording
+from support.recorded_measurer import RecordedMeasurer
 
 import tunegen
 from tunegen import files
 from tunegen.runtime.tables import dump_table, read_table
 from tunegen.tuning import api
-from tunegen.tuning.recordings.measurer import RecordedMeasurer
 
 SCRIPT = Path(__file__).parents[2] / "scripts/make_tables.py"
 
@@ -25,9 +25,10 @@ def shipped(planted, tmp_path, monkeypatch):
     return table
 
 
-def make_tables(measurer, monkeypatch, folder):
+def make_tables(measurer, monkeypatch, folder, *arguments):
     monkeypatch.setattr(api, "on_current_device", lambda timeout: measurer)
     monkeypatch.chdir(folder)
+    monkeypatch.setattr("sys.argv", [SCRIPT.name, *arguments])
     runpy.run_path(str(SCRIPT), run_name="__main__")
 
 
@@ -48,6 +49,11 @@ def test_only_this_gpus_table_is_made_again(gpu, written, shipped, tmp_path, mon
     tables = {table.name: threads_in(table) for table in shipped.parent.iterdir()}
     assert tables == {shipped.name: [256, 256]} | {written: [512, 512]}
     assert not list(tmp_path.glob("build/*"))
+
+
+def test_the_argument_is_each_problems_budget(shipped, tmp_path, monkeypatch, capsys):
+    make_tables(RecordedMeasurer(recording(best=1024), GPU), monkeypatch, tmp_path, "3")
+    assert capsys.readouterr().err.count("3 trials") == 2
 
 
 def test_a_problem_that_fails_keeps_its_row(shipped, tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ TUNER = """
 import sys, time, tunegen
 from support import planted
 from tunegen.tuning import api
-from tunegen.tuning.recordings.measurer import RecordedMeasurer
+from support.recorded_measurer import RecordedMeasurer
 
 class Measurer(RecordedMeasurer):
     width, trials = 1, 0

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from support.planted import GPU, THREADS, recording
+from support.recorded_measurer import RecordedMeasurer
 
 from tunegen.cli import main
 from tunegen.errors import InvalidValue
@@ -12,7 +13,6 @@ from tunegen.tuning import api
 from tunegen.tuning.budget import Budget
 from tunegen.tuning.candidate import Candidate
 from tunegen.tuning.recordings import Recording
-from tunegen.tuning.recordings.measurer import RecordedMeasurer
 
 
 @pytest.fixture

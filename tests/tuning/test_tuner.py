@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 from support.planted import GPU, THREADS, recording
+from support.recorded_measurer import RecordedMeasurer
 
 import tunegen
 from tunegen.ops import get_op
@@ -14,7 +15,6 @@ from tunegen.tuning.cluster import _in_fixed_batches
 from tunegen.tuning.history import seconds_spent
 from tunegen.tuning.measuring import Laps
 from tunegen.tuning.recordings import Recording, read_recording
-from tunegen.tuning.recordings.measurer import RecordedMeasurer
 from tunegen.tuning.settings import Settings
 from tunegen.tuning.store import Store
 from tunegen.tuning.tuner import Tuner
