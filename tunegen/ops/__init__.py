@@ -29,7 +29,7 @@ def families() -> dict[str, Family]:
 
 
 def get_op(name: str) -> Op:
-    if op := OPS.get(name):
+    if op := OPS.get(name.lower()):
         return op
     raise InvalidValue(f"there is no op {name!r}; the ops are {', '.join(OPS)}, and any loaded with --from DIR")
 

@@ -33,7 +33,7 @@ def _shown(given: Any) -> str:
 
 @dataclass(frozen=True)
 class Size:
-    """A positive whole number. Rows for other sizes can serve a problem; rows that differ otherwise do so last."""
+    """A positive whole number. A problem with no row is served by one whose sizes are near its own."""
 
     default: int | None = None
     most: int = 2**31 - 1

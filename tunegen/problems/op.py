@@ -21,6 +21,9 @@ ITEM_BYTES = {
     **dict.fromkeys(["float64", "int64"], 8),
 }
 
+# Distances, in doublings of a size. The best tiles follow the batch size much more closely than anything else.
+_BATCH_DOUBLING, _OTHER_CHOICE = 4, 0.5
+
 
 class Spec(NamedTuple):
     """The shape, in memory order, and torch's name for the type of a contiguous tensor."""
@@ -138,7 +141,8 @@ class Problem:
         if not tops:
             return [self]
         low = tops[self._bucket - 1] + 1 if self._bucket else 1
-        high = 2 * tops[-1] + 3 if self._bucket == len(tops) - 1 else tops[self._bucket]
+        ragged_beyond = 2 * tops[-1] + 3  # the last bucket has no end
+        high = ragged_beyond if self._bucket == len(tops) - 1 else tops[self._bucket]
         return [self.replace(m=m) for m in sorted({low, high})]
 
     @property
@@ -151,10 +155,10 @@ class Problem:
         for name, mine in self.fields.items():
             theirs = fields.get(name, mine)
             if name in self.op.sizes:
-                # The best tiles follow the batch size much more closely than anything else.
-                total += abs(math.log2(mine / int(theirs))) * (4 if name == "m" and self.op.buckets else 1)
+                doublings = abs(math.log2(mine / int(theirs)))
+                total += _BATCH_DOUBLING * doublings if name == "m" and self.op.buckets else doublings
             else:
-                total += 0.5 * (mine != theirs)
+                total += _OTHER_CHOICE * (mine != theirs)
         return total
 
     @property

@@ -162,7 +162,7 @@ def merge(sources: Sequence[StrPath], db: StrPath | None = None) -> dict[str, in
     paths = [Path(source).expanduser() for source in sources]
     if missing := [path for path in paths if not path.exists()]:
         raise InvalidValue(f"there is no database or table {missing[0]}")
-    databases = [path for path in paths if not path.is_fifo() and _is_database(path)]
+    databases = [path for path in paths if not path.is_fifo() and _is_ours(path)]
     winners: list[Winner] = []
     for path in paths:
         winners += StoredWinners(path).values() if path in databases else read_table(path)
@@ -175,7 +175,8 @@ def _standing(winner: Winner) -> tuple[bool, float, str]:
     return is_stale(winner), winner.time_us, canonical(entry_of(winner))
 
 
-def _is_database(path: Path) -> bool:
+def _is_ours(path: Path) -> bool:
+    """False for a file that may be a table. Another program's database is refused by name."""
     try:
         with reading(path) as connection:
             return connection is not None

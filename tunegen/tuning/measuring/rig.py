@@ -18,7 +18,9 @@ from tunegen.tuning.measuring.workers import time_limit
 from tunegen.tuning.measuring.workload import Workload
 
 _BRIEF_GRAPH_US = 2_000  # a trial's graph is cut to about this length
+_BRIEF_REPLAYS, _LEAST_REPLAYS = 7, 3
 _RACE_US = 600_000  # the final round has fewer laps and replays where all of them would take longer
+_LEAST_LAPS, _MOST_LAPS = 3, 7
 
 
 class _Rig:
@@ -93,9 +95,11 @@ def trial(problem: Problem, device: int, binary: Binary, timeout: float, drop_lo
 
 
 def _time_briefly(workload: Workload, launcher: Launcher, best_us: float) -> Measurement:
+    # A clear loser is slower than the best by a factor, and by more than that kind of timing's noise.
+    eager_limit_us, chained_limit_us = 2 * best_us + 100, 1.25 * best_us + 10
     for _ in range(2):  # an eager call has the host's delays in it, so a slow one gets a second chance
         eager_us = max(min(intervals(workload.call(launcher), 2)), 1)
-        if eager_us <= 2 * best_us + 100:
+        if eager_us <= eager_limit_us:
             break
     else:
         return Measurement(Status.SLOW, f"one call took {eager_us / best_us:.1f} times the best score", eager_us)
@@ -104,10 +108,11 @@ def _time_briefly(workload: Workload, launcher: Launcher, best_us: float) -> Mea
 
     def microseconds(spaced: bool) -> float:
         graph = Graph(calls, spaced, most)
-        return graph.microseconds(3 if len(graph.calls) == most else 7, warmups=1)
+        was_cut = len(graph.calls) == most
+        return graph.microseconds(_LEAST_REPLAYS if was_cut else _BRIEF_REPLAYS, warmups=1)
 
     chained_us = microseconds(spaced=False)
-    if chained_us > 1.25 * best_us + 10:
+    if chained_us > chained_limit_us:
         return Measurement(Status.SLOW, f"chained, it took {chained_us / best_us:.1f} times the best score", chained_us)
     return Measurement(Status.OK, "", chained_us, microseconds(spaced=True))
 
@@ -138,10 +143,12 @@ def race(problem: Problem, device: int, binaries: Sequence[Binary]) -> Race:
 def _run_laps(entrants: Sequence[Sequence[Call]], watch: Watch) -> list[Laps]:
     """Each lap times every graph, so that a drift of the clock or of the temperature reaches all alike."""
     graphs = [Graph(calls, spaced) for calls in entrants for spaced in (False, True)]
-    affordable = int(_RACE_US / sum(graph.microseconds(1, warmups=0) * len(graph.calls) for graph in graphs))
-    replays = min(max(affordable // 8, 3), REPLAYS)
+    once_each_us = sum(graph.microseconds(1, warmups=0) * len(graph.calls) for graph in graphs)
+    affordable_replays = int(_RACE_US / once_each_us)
+    replays = min(max(affordable_replays // (_MOST_LAPS + 1), _LEAST_REPLAYS), REPLAYS)
+    laps = min(max(affordable_replays // (replays + 1), _LEAST_LAPS), _MOST_LAPS)  # each has a warm-up
     times: list[list[float]] = [[] for _ in graphs]
-    for lap in range(min(max(affordable // (replays + 1), 3), 7)):
+    for lap in range(laps):
         watch.look()
         for index in sorted(range(len(graphs)), reverse=lap % 2 == 1):
             times[index].append(graphs[index].microseconds(replays, warmups=1))
