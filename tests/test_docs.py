@@ -1,7 +1,7 @@
 """The examples in the docs run, and their links lead somewhere.
 
 A page's `python` blocks, and the `tunegen` commands in its `sh` blocks, run in order as one script. What is marked
-`# needs a GPU` is only parsed.
+`# needs a GPU` runs where there is one, with a small budget. Elsewhere `tune` makes a dry run, and the rest is parsed.
 """
 
 import os
@@ -15,12 +15,15 @@ from pathlib import Path
 
 import pytest
 import typer
+from support.checkpoints import packed_model, write_folder
 
 from tunegen.cli import application
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NEEDS_GPU = "# needs a GPU"
+TAKES_MINUTES = re.compile("--model|--record|--ray")
+CHECKPOINT = "Llama-3.1-8B-AWQ"  # a tiny one takes its name
 BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 COMMAND = re.compile(r"^(?:[A-Z_]+=\S+ )*tunegen ((?:.*\\\n)*.*)", re.MULTILINE)
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -43,26 +46,36 @@ def parse_command(command):
     typer.main.get_command(application()).commands[name].make_context(name, arguments)
 
 
-def script_of(page):
+def affordable(command, on_gpu):
+    """The command that stands in for one that needs a GPU, if any does."""
+    command = command.rstrip().removesuffix(NEEDS_GPU)
+    if not command.startswith("tunegen tune "):
+        return command if on_gpu else None
+    return command + ("--budget 2" if on_gpu and not TAKES_MINUTES.search(command) else "--dry-run")
+
+
+def script_of(page, on_gpu):
     """Python whose line numbers are the page's."""
     script = ""
     for line, language, code in examples(page):
         script += "\n" * (line - 1 - script.count("\n"))
-        if language == "python" and code.startswith(NEEDS_GPU):
+        if language == "python" and code.startswith(NEEDS_GPU) and not on_gpu:
             compile(code, page.name, "exec")
         elif language == "python":
             script += code
-        elif code.rstrip().endswith(NEEDS_GPU):
-            parse_command(code)
+        elif command := affordable(code, on_gpu) if NEEDS_GPU in code else code:
+            script += f"__import__('subprocess').run(['bash', '-o', 'pipefail', '-c', {command!r}], check=True)\n"
         else:
-            script += f"__import__('subprocess').run(['bash', '-o', 'pipefail', '-c', {code!r}], check=True)\n"
+            parse_command(code)
     return script
 
 
-def run_page(page, folder):
-    if not (script := script_of(page)).strip():
+def run_page(page, folder, on_gpu=False):
+    if not (script := script_of(page, on_gpu)).strip():
         return
     shutil.copytree(ROOT / "examples", folder / "examples")
+    if CHECKPOINT in script:
+        write_folder(folder / CHECKPOINT, *packed_model("awq_gemm")[:2])
     (folder / "bin").mkdir()
     (folder / "bin/tunegen").write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m tunegen "$@"\n')
     (folder / "bin/tunegen").chmod(0o755)
@@ -76,6 +89,12 @@ def run_page(page, folder):
 @every_page
 def test_the_examples_run(page, tmp_path):
     run_page(page, tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("page", [page for page in PAGES if NEEDS_GPU in page.read_text("utf-8")], ids=lambda p: p.name)
+def test_the_examples_that_need_a_gpu_run(page, tmp_path):
+    run_page(page, tmp_path, on_gpu=True)
 
 
 @pytest.mark.parametrize(
