@@ -78,6 +78,14 @@ def test_subnormal_and_zero_int4_scales_are_exact(zero_point, tmp_path):
     assert_exact(pack("int4", 32, random_bytes(16, N, K), scales, zeros), torch.float16, tmp_path)
 
 
+@pytest.mark.parametrize("scale_type", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
+def test_int4_scales_of_either_sign_over_the_range_of_bfloat16_are_exact(scale_type, tmp_path):
+    exponents = torch.linspace(-100, 122, N, device=DEVICE)[:, None] - random_bytes(16, N, K // 32)
+    scales = (torch.exp2(exponents) * (1 - 2.0 * random_bytes(2, N, K // 32))).bfloat16()
+    scales[::3, 1], scales[7] = 0, 0
+    assert_exact(pack("int4", 32, random_bytes(16, N, K), scales.to(scale_type)), torch.bfloat16, tmp_path)
+
+
 @pytest.mark.parametrize("format", ["int4", "nvfp4", "mxfp4"])
 def test_a_matrix_of_zeros_gives_the_bias(format):
     w, bias = tunegen.quantize(torch.zeros(N, K, device=DEVICE), format), normal(N)
