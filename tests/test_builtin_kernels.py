@@ -15,6 +15,7 @@ from tunegen.runtime.defaults import default_config
 from tunegen.runtime.tables import read_table
 
 GPUS = [Gpu.of_architecture(arch) for arch in ARCHITECTURES]
+HOPPER = Gpu.of_architecture("sm_90a")
 
 
 def assert_all_compile(jobs):
@@ -68,6 +69,29 @@ def test_any_problem_has_a_default_and_it_is_code_that_has_been_run(gpu):
         family, config = default_config(problem, gpu)
         assert family.render(problem, gpu, config).launch.passes
         assert config.get("UNPACK") != "hardware"
+
+
+@pytest.mark.parametrize(("family", "m"), [("w4a16_decode", 1), ("w4a16_decode", 16), ("w4a16_wgmma", 512)])
+def test_the_prefer_lines_leave_candidates_for_any_layer(family, m):
+    rng = random.Random(0)
+    awkward = [(48, 11008), (896, 4864), (1280, 8192), (2304, 2304), (4352, 5120), (8960, 1536)]
+    for n, k in awkward + [(128 * rng.randint(2, 100), 128 * rng.randint(4, 100)) for _ in range(6)]:
+        problem = get_op("w4a16").problem(m=m, n=n, k=k)
+        assert next(families()[family].promising_configs(problem, HOPPER), None), problem
+
+
+@pytest.mark.parametrize(("n", "blocks_an_sm"), [(8192, 1), (16384, 2), (24576, 3)])
+def test_an_sm_has_room_for_its_share_of_blocks_and_no_more(n, blocks_an_sm):
+    family = families()["w4a16_wgmma"]
+    config = {**family.space.default, "BLOCK_M": 32, "BLOCK_N": 64, "WARPS_N": 4, "STAGES": 2, "X_STAGES": 2}
+    (only_pass,) = family.render(get_op("w4a16").problem(m=32, n=n, k=4096), HOPPER, config).launch.passes
+    assert 228 * 1024 // (only_pass.shared_bytes + 1024) == blocks_an_sm  # the driver keeps 1 KiB for each block
+
+
+def test_a_small_batch_borrows_from_its_own_layer_before_any_other():
+    problem = get_op("w4a16").problem(m=4, n=8192, k=8192)
+    assert problem.distance({"m": 8}) < problem.distance({"m": 1}) < problem.distance({"n": 7168})
+    assert problem.distance({"n": 4096, "k": 4096}) < problem.distance({"m": 16})
 
 
 def test_every_shipped_row_is_legal_fresh_and_compiles():

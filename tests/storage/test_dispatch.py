@@ -92,6 +92,13 @@ def test_a_row_that_does_not_suit_the_problem_is_borrowed_last_and_only_from_nea
     assert served() == ("nearest", 4)
 
 
+def test_a_shipped_row_is_borrowed_only_if_it_suits(shipped):
+    table(shipped / "h100.json", winner(problem(n=4608), config={"TILE": 64, "STAGES": 3, "UNPACK": "table"}))
+    assert served() == ("default", 1)
+    table(shipped / "h100.json", winner(problem(n=4608), stages=3))
+    assert served() == ("nearest", 3)
+
+
 def test_a_far_row_loses_to_another_gpus_near_one():
     store(winner(problem(m=2048, n=64), stages=2))
     assert served() == ("nearest", 2)

@@ -21,8 +21,8 @@ ITEM_BYTES = {
     **dict.fromkeys(["float64", "int64"], 8),
 }
 
-# Distances, in doublings of a size. The best tiles follow the batch size much more closely than anything else.
-_BATCH_DOUBLING, _OTHER_CHOICE = 4, 0.5
+_OTHER_CHOICE = 0.5  # the distance to another format or type, in doublings of a size
+_FRAGMENT_ROWS = 8
 
 
 class Spec(NamedTuple):
@@ -155,8 +155,7 @@ class Problem:
         for name, mine in self.fields.items():
             theirs = fields.get(name, mine)
             if name in self.op.sizes:
-                doublings = abs(math.log2(mine / int(theirs)))
-                total += _BATCH_DOUBLING * doublings if name == "m" and self.op.buckets else doublings
+                total += (_batch_distance if name == "m" and self.op.buckets else _doublings)(mine, int(theirs))
             else:
                 total += _OTHER_CHOICE * (mine != theirs)
         return total
@@ -191,3 +190,12 @@ class Problem:
     @property
     def flops(self) -> int:
         return self.op.flops(self)
+
+
+def _doublings(a: int, b: int) -> float:
+    return abs(math.log2(a / b))
+
+
+def _batch_distance(a: int, b: int) -> float:
+    """The best tiles follow the batch size more closely than anything else, once it outgrows one `mma` fragment."""
+    return 4 * _doublings(max(a, _FRAGMENT_ROWS), max(b, _FRAGMENT_ROWS)) + _doublings(a, b) / 16

@@ -91,7 +91,8 @@ def _borrowed_winners(problem: Problem, gpu: Gpu, db: StrPath | None) -> Iterato
 
     yield from filter(suits, nearest_winners(problem, gpu, db, FARTHEST_ROW))
     yield from filter(suits, itertools.islice(nearest_winners(problem, gpu, db), _MOST_FAR_ROWS))
-    yield from nearest_winners(problem, gpu, db, FARTHEST_ROW)
+    # A user's row that is merely legal is still their choice. A shipped one is a worse guess than a preset.
+    yield from (row for row in nearest_winners(problem, gpu, db, FARTHEST_ROW) if not sources.is_shipped(row, db))
 
 
 def nearest_winners(problem: Problem, gpu: Gpu, db: StrPath | None = None, limit: float = math.inf) -> Iterator[Winner]:

@@ -30,6 +30,11 @@ def keys(db: StrPath | None) -> set[Key]:
     return set().union(*_sources(db))
 
 
+def is_shipped(winner: Winner, db: StrPath | None) -> bool:
+    _given, _stored, *shipped = _sources(db)
+    return any(rows.get(key_of(winner)) is winner for rows in shipped)
+
+
 def rows_at(key: Key, db: StrPath | None) -> list[Winner]:
     return [winner for rows in _sources(db) if (winner := rows.get(key))]
 
