@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
@@ -24,7 +23,7 @@ from tunegen.runtime.winner import Winner
 
 FARTHEST_ROW = 3.0
 """Beyond this `Problem.distance`, a winner that does not suit a problem is a worse guess than the default."""
-_MOST_FAR_ROWS = 64  # each costs a run of its template, which a first call waits for
+_MOST_ROWS_TRIED = 64  # near, and then far: each costs a run of its template, which a first call waits for
 
 generation = 0
 """Changes whenever the same problem may get another kernel."""
@@ -89,16 +88,17 @@ def _borrowed_winners(problem: Problem, gpu: Gpu, db: StrPath | None) -> Iterato
     def suits(winner: Winner) -> bool:
         return winner.template in families and families[winner.template].is_promising(problem, gpu, winner.config)
 
-    yield from filter(suits, nearest_winners(problem, gpu, db, FARTHEST_ROW))
-    yield from filter(suits, itertools.islice(nearest_winners(problem, gpu, db), _MOST_FAR_ROWS))
+    distances = nearest_keys(problem, gpu, sources.keys(db))
+    near = [key for key, distance in distances.items() if distance <= FARTHEST_ROW]
+    tried = dict.fromkeys([*near[:_MOST_ROWS_TRIED], *itertools.islice(distances, _MOST_ROWS_TRIED)])
+    yield from filter(suits, sources.rows_of(tried, db))
     # A user's row that is merely legal is still their choice. A shipped one is a worse guess than a preset.
-    yield from (row for row in nearest_winners(problem, gpu, db, FARTHEST_ROW) if not sources.is_shipped(row, db))
+    yield from (row for row in sources.rows_of(near, db) if not sources.is_shipped(row, db))
 
 
-def nearest_winners(problem: Problem, gpu: Gpu, db: StrPath | None = None, limit: float = math.inf) -> Iterator[Winner]:
+def nearest_winners(problem: Problem, gpu: Gpu, db: StrPath | None = None) -> Iterator[Winner]:
     """The op's winners on this architecture: this GPU's first, and the nearest first."""
-    keys = nearest_keys(problem.bucketed(), gpu, sources.keys(db), limit)
-    return (winner for key in keys for winner in sources.rows_at(key, db))
+    return sources.rows_of(nearest_keys(problem.bucketed(), gpu, sources.keys(db)), db)
 
 
 def visible_winners(db: StrPath | None = None, gpu: str | None = None, op: str | None = None) -> list[Winner]:

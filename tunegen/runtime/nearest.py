@@ -2,7 +2,6 @@
 
 import functools
 import json
-import math
 from collections.abc import Iterable
 
 from tunegen.kernels.gpus import Gpu
@@ -10,8 +9,8 @@ from tunegen.problems import Problem
 from tunegen.runtime.tables import Key
 
 
-def nearest_keys(problem: Problem, gpu: Gpu, keys: Iterable[Key], limit: float = math.inf) -> list[Key]:
-    """This GPU's first, and the nearest first.
+def nearest_keys(problem: Problem, gpu: Gpu, keys: Iterable[Key]) -> dict[Key, float]:
+    """Each key's distance: this GPU's first, and the nearest first.
 
     Never another architecture's: its config may use a feature that nobody checked on this one.
     """
@@ -26,10 +25,9 @@ def nearest_keys(problem: Problem, gpu: Gpu, keys: Iterable[Key], limit: float =
             distance = sum(map(distance_in, _cut(fields)))
         except (ValueError, TypeError, AttributeError, ArithmeticError):  # not a problem of this op as it is now
             continue
-        if distance <= limit:
-            is_other_gpu = (name, sms) != (gpu.name, gpu.sms)
-            ranked.append((is_other_gpu, distance, abs(sms - gpu.sms), key))
-    return [key for *_, key in sorted(ranked)]
+        is_other_gpu = (name, sms) != (gpu.name, gpu.sms)
+        ranked.append((is_other_gpu, distance, abs(sms - gpu.sms), key))
+    return {key: distance for _, distance, _, key in sorted(ranked)}
 
 
 def _cut(fields: str) -> list[str]:

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from tunegen import files
@@ -36,7 +36,12 @@ def is_shipped(winner: Winner, db: StrPath | None) -> bool:
 
 
 def rows_at(key: Key, db: StrPath | None) -> list[Winner]:
-    return [winner for rows in _sources(db) if (winner := rows.get(key))]
+    return list(rows_of([key], db))
+
+
+def rows_of(keys: Iterable[Key], db: StrPath | None) -> Iterator[Winner]:
+    sources = _sources(db)
+    return (winner for key in keys for rows in sources if (winner := rows.get(key)))
 
 
 def _sources(db: StrPath | None) -> list[Rows]:
