@@ -3,6 +3,7 @@
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from support.kernel_cases import draw_case, draw_problem, kinds_on
@@ -12,6 +13,7 @@ from tunegen.kernels.compiler import CompileError, compile_cubin
 from tunegen.kernels.gpus import ARCHITECTURES, Gpu
 from tunegen.ops import OPS, families, get_op
 from tunegen.runtime.defaults import default_config
+from tunegen.runtime.dispatch import status_of
 from tunegen.runtime.tables import read_table
 
 GPUS = [Gpu.of_architecture(arch) for arch in ARCHITECTURES]
@@ -92,6 +94,13 @@ def test_a_small_batch_borrows_from_its_own_layer_before_any_other():
     problem = get_op("w4a16").problem(m=4, n=8192, k=8192)
     assert problem.distance({"m": 8}) < problem.distance({"m": 1}) < problem.distance({"n": 7168})
     assert problem.distance({"n": 4096, "k": 4096}) < problem.distance({"m": 16})
+
+
+def test_winners_that_a_release_stored_can_still_be_served():
+    """They have every knob value that has won. Dropping one, or adding a knob, needs a way to keep them."""
+    winners = read_table(Path(__file__).parent / "samples" / "winners_v1.json")
+    assert winners
+    assert [winner for winner in winners if status_of(winner) == "unusable"] == []
 
 
 def test_every_shipped_row_is_legal_fresh_and_compiles():
