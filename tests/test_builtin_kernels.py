@@ -11,7 +11,7 @@ from support.kernel_cases import draw_case, draw_problem, kinds_on
 from tunegen.files import SHIPPED_TABLES
 from tunegen.kernels.compiler import CompileError, compile_cubin
 from tunegen.kernels.gpus import ARCHITECTURES, Gpu
-from tunegen.ops import OPS, families, get_op
+from tunegen.ops import OPS, families, families_of, get_op
 from tunegen.runtime.defaults import default_config
 from tunegen.runtime.dispatch import status_of
 from tunegen.runtime.tables import read_table
@@ -74,12 +74,21 @@ def test_any_problem_has_a_default_and_it_is_code_that_has_been_run(gpu):
 
 
 @pytest.mark.parametrize(("family", "m"), [("w4a16_decode", 1), ("w4a16_decode", 16), ("w4a16_wgmma", 512)])
-def test_the_prefer_lines_leave_candidates_for_any_layer(family, m):
+def test_the_prefer_lines_leave_candidates_for_any_layer_on_hopper(family, m):
     rng = random.Random(0)
     awkward = [(48, 11008), (896, 4864), (1280, 8192), (2304, 2304), (4352, 5120), (8960, 1536)]
     for n, k in awkward + [(128 * rng.randint(2, 100), 128 * rng.randint(4, 100)) for _ in range(6)]:
         problem = get_op("w4a16").problem(m=m, n=n, k=k)
         assert next(families()[family].promising_configs(problem, HOPPER), None), problem
+
+
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.arch)
+def test_the_prefer_lines_leave_candidates_on_every_gpu(gpu):
+    for m, n, k in [(16, 2048, 2048), (16, 3072, 3072), (32, 3584, 3584), (64, 2048, 8192), (64, 4096, 4096)]:
+        problem = get_op("w4a16").problem(m=m, n=n, k=k)
+        assert any(next(each.promising_configs(problem, gpu), None) for each in families_of(problem.op).values()), (
+            problem
+        )
 
 
 @pytest.mark.parametrize(("n", "blocks_an_sm"), [(8192, 1), (16384, 2), (24576, 3)])

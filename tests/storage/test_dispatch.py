@@ -92,10 +92,10 @@ def test_a_row_that_does_not_suit_the_problem_is_borrowed_last_and_only_from_nea
     assert served() == ("nearest", 4)
 
 
-def test_a_shipped_row_is_borrowed_only_if_it_suits(shipped):
+def test_a_shipped_row_that_does_not_suit_loses_to_a_default_that_does(shipped, toy):
     table(shipped / "h100.json", winner(problem(n=4608), config={"TILE": 64, "STAGES": 3, "UNPACK": "table"}))
     assert served() == ("default", 1)
-    table(shipped / "h100.json", winner(problem(n=4608), stages=3))
+    toy("{% set passes", '{% do prefer(STAGES == 4, "nothing else suits") %}{% set passes')
     assert served() == ("nearest", 3)
 
 

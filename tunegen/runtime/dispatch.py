@@ -92,8 +92,11 @@ def _borrowed_winners(problem: Problem, gpu: Gpu, db: StrPath | None) -> Iterato
     near = [key for key, distance in distances.items() if distance <= FARTHEST_ROW]
     tried = dict.fromkeys([*near[:_MOST_ROWS_TRIED], *itertools.islice(distances, _MOST_ROWS_TRIED)])
     yield from filter(suits, sources.rows_of(tried, db))
-    # A user's row that is merely legal is still their choice. A shipped one is a worse guess than a preset.
+    # A user's row that is merely legal is still their choice. A shipped one is a worse guess than a preset that suits.
     yield from (row for row in sources.rows_of(near, db) if not sources.is_shipped(row, db))
+    family, default = default_config(problem, gpu)
+    if not family.is_promising(problem, gpu, default):
+        yield from sources.rows_of(near, db)
 
 
 def nearest_winners(problem: Problem, gpu: Gpu, db: StrPath | None = None) -> Iterator[Winner]:
