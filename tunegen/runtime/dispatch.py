@@ -1,9 +1,9 @@
-"""Which kernel serves a problem: an exact row, else the nearest row that is legal here, else the default."""
+"""Which kernel serves a problem: an exact row, else a near row, else the default."""
 
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 from tunegen.errors import InvalidValue
@@ -74,14 +74,10 @@ def choose(problem: Problem, gpu: Gpu, db: StrPath | None = None) -> Choice:
     for winner in sources.rows_at(row_key(problem.op.name, problem.fields, gpu), db):
         if (config := _legal_config(winner, problem, gpu)) is not None:
             return Choice(winner.template, config, winner.time_us, "stale" if is_stale(winner) else "exact")
-    for winner in _borrowed_winners(problem, gpu, db):
-        if (config := _legal_config(winner, problem, gpu)) is not None:
-            return Choice(winner.template, config, None, "nearest")
-    family, default = default_config(problem, gpu)
-    return Choice(family.name, dict(default), None, "default")
+    return _guess(problem, gpu, db)
 
 
-def _borrowed_winners(problem: Problem, gpu: Gpu, db: StrPath | None) -> Iterator[Winner]:
+def _guess(problem: Problem, gpu: Gpu, db: StrPath | None) -> Choice:
     """Tiles that fill the GPU for one shape can leave half of it idle for the next, so rows that suit go first."""
     families = families_of(problem.op)
 
@@ -91,12 +87,22 @@ def _borrowed_winners(problem: Problem, gpu: Gpu, db: StrPath | None) -> Iterato
     distances = nearest_keys(problem, gpu, sources.keys(db))
     near = [key for key, distance in distances.items() if distance <= FARTHEST_ROW]
     tried = dict.fromkeys([*near[:_MOST_ROWS_TRIED], *itertools.islice(distances, _MOST_ROWS_TRIED)])
-    yield from filter(suits, sources.rows_of(tried, db))
     # A user's row that is merely legal is still their choice. A shipped one is a worse guess than a preset that suits.
-    yield from (row for row in sources.rows_of(near, db) if not sources.is_shipped(row, db))
-    family, default = default_config(problem, gpu)
-    if not family.is_promising(problem, gpu, default):
-        yield from sources.rows_of(near, db)
+    rows = itertools.chain(filter(suits, sources.rows_of(tried, db)), sources.rows_of(near, db, shipped=False))
+    if choice := _first_legal(rows, problem, gpu):
+        return choice
+    family, config = default_config(problem, gpu)
+    default = Choice(family.name, dict(config), None, "default")
+    if family.is_promising(problem, gpu, config):
+        return default
+    return _first_legal(sources.rows_of(near, db), problem, gpu) or default
+
+
+def _first_legal(rows: Iterable[Winner], problem: Problem, gpu: Gpu) -> Choice | None:
+    for winner in rows:
+        if (config := _legal_config(winner, problem, gpu)) is not None:
+            return Choice(winner.template, config, None, "nearest")
+    return None
 
 
 def nearest_winners(problem: Problem, gpu: Gpu, db: StrPath | None = None) -> Iterator[Winner]:

@@ -30,17 +30,13 @@ def keys(db: StrPath | None) -> set[Key]:
     return set().union(*_sources(db))
 
 
-def is_shipped(winner: Winner, db: StrPath | None) -> bool:
-    _given, _stored, *shipped = _sources(db)
-    return any(rows.get(key_of(winner)) is winner for rows in shipped)
-
-
 def rows_at(key: Key, db: StrPath | None) -> list[Winner]:
     return list(rows_of([key], db))
 
 
-def rows_of(keys: Iterable[Key], db: StrPath | None) -> Iterator[Winner]:
-    sources = _sources(db)
+def rows_of(keys: Iterable[Key], db: StrPath | None, shipped: bool = True) -> Iterator[Winner]:
+    given, stored, *tables = _sources(db)
+    sources = [given, stored, *tables] if shipped else [given, stored]
     return (winner for key in keys for rows in sources if (winner := rows.get(key)))
 
 
