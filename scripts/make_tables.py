@@ -9,11 +9,11 @@ from pathlib import Path
 
 from tunegen import TunegenError, files
 from tunegen.cli.tuning_output import Bar
-from tunegen.runtime.dispatch import problem_of
-from tunegen.runtime.tables import dump_table, key_of, read_table
 from tunegen.tuning.api import tune_here
 from tunegen.tuning.budget import Budget
 from tunegen.tuning.settings import Settings
+from tunegen.winners.dispatch import problem_of
+from tunegen.winners.tables import dump_table, key_of, read_table
 
 
 def table_of(gpu, tables):

@@ -4,6 +4,8 @@ import sys
 import pytest
 from hypothesis import settings
 
+pytest_plugins = ["support.fixtures"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
@@ -14,6 +16,7 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA GPU")
+        torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")
@@ -28,5 +31,5 @@ def private_files(tmp_path, compile_cache, monkeypatch):
     monkeypatch.setenv("TUNEGEN_CACHE", os.fspath(compile_cache))
     monkeypatch.delenv("TUNEGEN_TABLE", raising=False)
     yield
-    if dispatch := sys.modules.get("tunegen.runtime.dispatch"):
+    if dispatch := sys.modules.get("tunegen.winners.dispatch"):
         dispatch.use_table(None)

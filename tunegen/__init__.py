@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tunegen.errors import TunegenError
-from tunegen.runtime.dispatch import lookup, use_table
+from tunegen.winners.dispatch import lookup, use_table
 
 if TYPE_CHECKING:
     from tunegen.checkpoints import load_weight as load_weight

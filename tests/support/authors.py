@@ -14,9 +14,9 @@ import tunegen
 from tunegen.cli import main
 from tunegen.kernels.gpus import Gpu
 from tunegen.ops import OPS, families, folders, get_op
-from tunegen.runtime import dispatch
-from tunegen.runtime.tables import dump_table
-from tunegen.runtime.winner import Winner
+from tunegen.winners import dispatch
+from tunegen.winners.tables import dump_table
+from tunegen.winners.winner import Winner
 
 SUPPORT = Path(__file__).parent
 EXAMPLES = SUPPORT.parents[1] / "examples"

@@ -11,8 +11,8 @@ import torch
 import tunegen
 from support.gpu import DEVICE, views
 from tunegen.kernels.compiler import CompileError, cached_cubin
+from tunegen.kernels.driver import device_arch
 from tunegen.runtime import serving
-from tunegen.runtime.driver import device_arch
 from tunegen.runtime.launcher import Launcher
 from tunegen.tuning.measuring.workload import Workload
 from tunegen.weights.formats import Layout

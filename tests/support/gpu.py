@@ -13,10 +13,10 @@ import torch
 import tunegen
 from support.kernel_cases import draw_case, kinds_on
 from tunegen.kernels.compiler import cached_cubin
+from tunegen.kernels.driver import device_arch, device_gpu
 from tunegen.ops import get_op
-from tunegen.runtime.driver import device_arch, device_gpu
-from tunegen.runtime.tables import dump_table
-from tunegen.runtime.winner import Winner
+from tunegen.winners.tables import dump_table
+from tunegen.winners.winner import Winner
 
 DEVICE = "cuda"
 

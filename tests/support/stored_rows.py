@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from tunegen.kernels.gpus import Gpu
 from tunegen.ops import families, get_op
-from tunegen.runtime import dispatch
-from tunegen.runtime.tables import dump_table
-from tunegen.runtime.winner import Winner
 from tunegen.tuning.store import Store, Trial
+from tunegen.winners import dispatch
+from tunegen.winners.tables import dump_table
+from tunegen.winners.winner import Winner
 
 H100 = Gpu("NVIDIA H100 80GB HBM3", "sm_90a", 132)
 H200 = Gpu("NVIDIA H200", "sm_90a", 132)

@@ -8,8 +8,8 @@ from support.recorded_measurer import RecordedMeasurer
 
 import tunegen
 from tunegen import files
-from tunegen.runtime.tables import dump_table, read_table
 from tunegen.tuning import api
+from tunegen.winners.tables import dump_table, read_table
 
 SCRIPT = Path(__file__).parents[2] / "scripts/make_tables.py"
 

@@ -8,7 +8,7 @@ from support.recorded_measurer import RecordedMeasurer
 
 from tunegen.cli import main
 from tunegen.errors import InvalidValue
-from tunegen.runtime import driver
+from tunegen.kernels import driver
 from tunegen.tuning import api
 from tunegen.tuning.budget import Budget
 from tunegen.tuning.candidate import Candidate

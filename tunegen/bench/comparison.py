@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tunegen.problems import Problem
-from tunegen.runtime.dispatch import Choice
+from tunegen.winners.dispatch import Choice
 
 TUNED, DEFAULT, FLOOR = "tuned", "default", "floor"
 DENSE = "cublas"  # the peer that multiplies 16-bit operands

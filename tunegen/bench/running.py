@@ -10,16 +10,17 @@ from tunegen.bench.comparison import DEFAULT, FLOOR, TUNED, Comparison, Times
 from tunegen.bench.peers import Unsupported, peers_of
 from tunegen.errors import InvalidValue, TunegenError
 from tunegen.files import StrPath
+from tunegen.kernels import driver
 from tunegen.kernels.gpus import Gpu
 from tunegen.ops import families
 from tunegen.problems import Problem
-from tunegen.runtime import dispatch, driver
-from tunegen.runtime.defaults import default_config
 from tunegen.runtime.serving import load
 from tunegen.tuning.measuring import Failure
 from tunegen.tuning.measuring.timing import chained_and_spaced, floor_calls
 from tunegen.tuning.measuring.workload import Workload
 from tunegen.tuning.store import Store
+from tunegen.winners import dispatch
+from tunegen.winners.defaults import default_config
 
 
 def bench(

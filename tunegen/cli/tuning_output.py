@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from tunegen.cli.output import knobs_text, print_note, print_table
 from tunegen.kernels.gpus import Gpu
 from tunegen.problems import Problem
-from tunegen.runtime.winner import gain_over_default
+from tunegen.winners.winner import gain_over_default
 
 if TYPE_CHECKING:
     from tunegen.tuning.tuner import Outcome

@@ -7,7 +7,7 @@ from tunegen.errors import InvalidValue
 from tunegen.exports.selection import Selection
 from tunegen.files import Destination, StrPath
 from tunegen.problems import OneOf
-from tunegen.runtime.tables import dump_table
+from tunegen.winners.tables import dump_table
 
 _FORMAT = OneOf("json", "python", "cpp")
 _SUFFIXES = {

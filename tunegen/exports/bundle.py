@@ -14,7 +14,7 @@ from tunegen.kernels.gpus import Gpu
 from tunegen.kernels.launch import ROWS
 from tunegen.ops import families
 from tunegen.problems import Problem, Size, Value
-from tunegen.runtime import dispatch
+from tunegen.winners import dispatch
 
 
 class Device(NamedTuple):

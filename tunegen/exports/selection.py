@@ -7,12 +7,12 @@ from typing import Any, Self
 
 from tunegen.errors import InvalidValue
 from tunegen.files import StrPath
+from tunegen.kernels.driver import NoGpu
 from tunegen.kernels.gpus import Gpu
 from tunegen.ops import get_op
 from tunegen.problems import Problem
-from tunegen.runtime import dispatch
-from tunegen.runtime.driver import NoGpu
-from tunegen.runtime.winner import Winner
+from tunegen.winners import dispatch
+from tunegen.winners.winner import Winner
 
 
 @dataclass(frozen=True)

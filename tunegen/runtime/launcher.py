@@ -12,8 +12,8 @@ import torch
 from cuda.bindings import driver
 
 from tunegen.errors import InvalidValue
+from tunegen.kernels.driver import CudaError, check, on_device
 from tunegen.kernels.launch import ROWS, Launch, Pass, TensorMap, extent_at
-from tunegen.runtime.driver import CudaError, check, on_device
 
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
 _MOST_REMEMBERED = 4096

@@ -10,10 +10,10 @@ from torch.compiler import is_dynamo_compiling
 
 from tunegen.errors import InvalidValue
 from tunegen.ops import get_op
-from tunegen.runtime import dispatch
 from tunegen.runtime.launcher import Launcher
 from tunegen.runtime.serving import ALIGNMENT, aligned, describe, served
 from tunegen.weights.weight import Weight, read_layout
+from tunegen.winners import dispatch
 
 _MOST_PREPARED = 4096
 

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from tunegen.errors import InvalidValue
 from tunegen.kernels.compiler import cached_cubin
+from tunegen.kernels.driver import device_arch, device_gpu
 from tunegen.kernels.family import Kernel
 from tunegen.kernels.launch import ROWS
 from tunegen.ops import families, get_op
 from tunegen.problems import Op, Problem
-from tunegen.runtime import dispatch
-from tunegen.runtime.driver import device_arch, device_gpu
 from tunegen.runtime.launcher import Launcher
+from tunegen.winners import dispatch
 
 ALIGNMENT = 16
 

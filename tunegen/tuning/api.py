@@ -9,12 +9,12 @@ from tunegen.errors import TunegenError
 from tunegen.files import StrPath
 from tunegen.ops import get_op
 from tunegen.problems import Problem
-from tunegen.runtime.winner import Winner
 from tunegen.tuning.budget import Budget
 from tunegen.tuning.measuring.gpu_measurer import on_current_device
 from tunegen.tuning.settings import Settings
 from tunegen.tuning.store import Store
 from tunegen.tuning.tuner import Outcome, Tuner
+from tunegen.winners.winner import Winner
 
 
 def tune(

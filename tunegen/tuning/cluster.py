@@ -13,13 +13,13 @@ from tunegen.files import StrPath, database_path
 from tunegen.kernels.gpus import Gpu
 from tunegen.ops.folders import load_folder, loaded_folders
 from tunegen.problems import Problem
-from tunegen.runtime import dispatch
 from tunegen.tuning.measuring import Measurer, workers
 from tunegen.tuning.measuring.gpu_measurer import on_current_device
 from tunegen.tuning.ray_session import connected
 from tunegen.tuning.settings import Settings
 from tunegen.tuning.store import Store, Trial
 from tunegen.tuning.tuner import Outcome, Tuner
+from tunegen.winners import dispatch
 
 Connect = Callable[[float, int], Measurer]
 """Makes a node's measurer, from the timeout and the cores that it may use."""

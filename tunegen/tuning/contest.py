@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from tunegen.errors import TunegenError
 from tunegen.problems import Problem
-from tunegen.runtime.winner import Winner
 from tunegen.tuning.budget import Budget
 from tunegen.tuning.candidate import Candidate
 from tunegen.tuning.history import candidate_of, latest, score, seconds_spent
 from tunegen.tuning.measuring import Laps, Measurement, Measurer, Status
 from tunegen.tuning.search import Search
 from tunegen.tuning.store import Store, Trial, now
+from tunegen.winners.winner import Winner
 
 _LEAST_FINALISTS, _MOST_FINALISTS = 3, 8
 _SLOW_US = 50  # slower kernels take so long to time in full that only the least number of them are finalists

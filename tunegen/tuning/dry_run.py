@@ -8,15 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import NamedTuple
 
+from tunegen.kernels import driver
 from tunegen.kernels.gpus import ARCH_WITHOUT_A_GPU, Gpu
 from tunegen.problems import Problem
-from tunegen.runtime import driver
-from tunegen.runtime.defaults import nothing_legal
 from tunegen.tuning.budget import Budget, neighbours
 from tunegen.tuning.candidate import Candidate
 from tunegen.tuning.measuring.builder import Builder
 from tunegen.tuning.measuring.building import Binary, usable_cores
 from tunegen.tuning.settings import Settings
+from tunegen.winners.defaults import nothing_legal
 
 _SAMPLES = 2  # of each family
 _START_SECONDS = 6  # for the workers to load torch and start CUDA

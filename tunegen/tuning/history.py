@@ -9,12 +9,12 @@ from datetime import UTC, datetime
 
 from tunegen.ops import families_of
 from tunegen.problems import Problem
-from tunegen.runtime import dispatch
-from tunegen.runtime.winner import Winner
 from tunegen.tuning.budget import neighbours
 from tunegen.tuning.candidate import Candidate
 from tunegen.tuning.measuring import Measurer, Status
 from tunegen.tuning.store import Store, Trial
+from tunegen.winners import dispatch
+from tunegen.winners.winner import Winner
 
 _FINALISTS_A_NEIGHBOUR = 3
 _NEAREST_WINNERS = 6

@@ -2,7 +2,7 @@
 
 from sqlite_utils import Database, Migrations
 
-from tunegen.runtime.database import APPLICATION_ID
+from tunegen.winners.database import APPLICATION_ID
 
 migrations = Migrations("tunegen")
 

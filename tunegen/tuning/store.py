@@ -20,7 +20,8 @@ from tunegen.files import StrPath, database_path
 from tunegen.kernels.gpus import Gpu
 from tunegen.kernels.space import Config
 from tunegen.problems import Problem, Value
-from tunegen.runtime.database import (
+from tunegen.tuning.schema import migrations
+from tunegen.winners.database import (
     BUSY_SECONDS,
     KEY_COLUMNS,
     WINNER_COLUMNS,
@@ -31,10 +32,9 @@ from tunegen.runtime.database import (
     schema_version,
     winner_of_row,
 )
-from tunegen.runtime.dispatch import is_stale
-from tunegen.runtime.tables import Key, canonical, entry_of, key_of, read_table, row_key, winner_from
-from tunegen.runtime.winner import Winner
-from tunegen.tuning.schema import migrations
+from tunegen.winners.dispatch import is_stale
+from tunegen.winners.tables import Key, canonical, entry_of, key_of, read_table, row_key, winner_from
+from tunegen.winners.winner import Winner
 
 _AT_KEY = " AND ".join(f"{column} = ?" for column in KEY_COLUMNS)
 

@@ -10,9 +10,6 @@ from typing import Literal
 from tunegen.errors import TunegenError
 from tunegen.kernels.gpus import Gpu
 from tunegen.problems import Problem
-from tunegen.runtime import dispatch
-from tunegen.runtime.defaults import default_config, nothing_legal
-from tunegen.runtime.winner import Winner
 from tunegen.tuning.budget import neighbours
 from tunegen.tuning.candidate import Candidate
 from tunegen.tuning.contest import Contest
@@ -21,6 +18,9 @@ from tunegen.tuning.measuring import Measurer
 from tunegen.tuning.recordings.sweeps import write_sweep
 from tunegen.tuning.settings import Settings
 from tunegen.tuning.store import Store, Trial
+from tunegen.winners import dispatch
+from tunegen.winners.defaults import default_config, nothing_legal
+from tunegen.winners.winner import Winner
 
 _LEAST_INVERSION = 1.02  # two final rounds of one kernel can differ by as much
 

@@ -12,7 +12,7 @@ from tunegen.errors import InvalidValue
 from tunegen.ops import get_op
 from tunegen.problems import Problem
 from tunegen.problems.shapes import parse_shape
-from tunegen.runtime.database import check_database
+from tunegen.winners.database import check_database
 
 Suite = Annotated[str | None, Option("--suite", metavar="NAME", help=f"One of {', '.join(suites.SUITES)}.")]
 Peers = Annotated[str | None, Option("--peers", metavar="A,B", help="Only these peers, or none. Else all installed.")]

@@ -1,8 +1,8 @@
 from tunegen.cli import options
 from tunegen.cli.output import knobs_text, print_json, print_note, print_table
-from tunegen.runtime import dispatch
-from tunegen.runtime.tables import entry_of
-from tunegen.runtime.winner import Winner, gain_over_default
+from tunegen.winners import dispatch
+from tunegen.winners.tables import entry_of
+from tunegen.winners.winner import Winner, gain_over_default
 
 
 def command(

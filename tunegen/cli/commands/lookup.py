@@ -2,7 +2,7 @@ import dataclasses
 
 from tunegen.cli import options
 from tunegen.cli.output import knobs_text, print_json, print_table
-from tunegen.runtime import dispatch
+from tunegen.winners import dispatch
 
 
 def command(

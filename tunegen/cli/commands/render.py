@@ -13,7 +13,7 @@ from tunegen.kernels.space import Config, Space
 from tunegen.kernels.templating import Illegal
 from tunegen.ops import get_family
 from tunegen.problems import Problem, Value
-from tunegen.runtime import dispatch
+from tunegen.winners import dispatch
 
 
 def command(
@@ -52,7 +52,7 @@ def command(
 
 
 def _target(gpu: str | None, db: Path | None) -> Gpu:
-    from tunegen.runtime.driver import NoGpu
+    from tunegen.kernels.driver import NoGpu
 
     try:
         return dispatch.resolve_gpu(gpu, db)

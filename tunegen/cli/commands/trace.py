@@ -29,7 +29,7 @@ def command(
     \b
     tunegen trace --op nvfp4_gemv --shape 7168x16384x1 -o trace.json
     """
-    from tunegen.runtime.driver import current_device, device_gpu
+    from tunegen.kernels.driver import current_device, device_gpu
 
     options.load_folders(folders)
     problem = options.only(options.problems_from(shapes, op, format, group_size, zero_point, dtype))

@@ -10,9 +10,9 @@ from tunegen.cli.output import knobs_text, print_json, print_note, print_table
 from tunegen.errors import InvalidValue, TunegenError
 from tunegen.files import Destination, database_path
 from tunegen.problems import Problem
-from tunegen.runtime.database import check_database
 from tunegen.tuning.budget import Budget
 from tunegen.tuning.settings import TIMEOUT_SECONDS, Settings
+from tunegen.winners.database import check_database
 
 _INTERRUPTED = 130
 

@@ -14,11 +14,11 @@ from tunegen.kernels.gpus import Gpu
 from tunegen.problems import Problem
 from tunegen.problems.op import ITEM_BYTES
 from tunegen.reports.page.searches import Attempt, Failures, knob_effects
-from tunegen.runtime import dispatch
-from tunegen.runtime.database import KEY_COLUMNS, reading
-from tunegen.runtime.gpu_names import label
-from tunegen.runtime.tables import Key, canonical, key_of
-from tunegen.runtime.winner import Winner, gain_over_default
+from tunegen.winners import dispatch
+from tunegen.winners.database import KEY_COLUMNS, reading
+from tunegen.winners.gpu_names import label
+from tunegen.winners.tables import Key, canonical, key_of
+from tunegen.winners.winner import Winner, gain_over_default
 
 # NVIDIA's stated dense rates for 16-bit operands. The first pattern that fits a GPU's name counts.
 _PEAK_TFLOPS = {"MIG": None, "H100 PCIe": 756, "H[12]00 NVL": 835, "H[12]00": 989, "A100": 312, "L40S": 362, "L4": 121}

@@ -9,18 +9,18 @@ from cuda.bindings import driver
 
 from tunegen.files import StrPath
 from tunegen.kernels.compiler import cached_cubin
+from tunegen.kernels.driver import check, current_device, device_arch, device_gpu, on_device
 from tunegen.kernels.launch import Launch, Pass
 from tunegen.ops import families
 from tunegen.problems import Problem
 from tunegen.reports.trace.build import LOG_SYMBOL, traced_kernel
 from tunegen.reports.trace.log import Clock, Warp, read_log
 from tunegen.reports.trace.views import time_by_phase
-from tunegen.runtime import dispatch
-from tunegen.runtime.driver import check, current_device, device_arch, device_gpu, on_device
 from tunegen.runtime.launcher import Launcher
 from tunegen.runtime.serving import load
 from tunegen.tuning.measuring.timing import Graph, chained_and_spaced
 from tunegen.tuning.measuring.workload import Workload
+from tunegen.winners import dispatch
 
 _CALIBRATION = r"""
 extern "C" __global__ void calibrate(long long* result) {

@@ -8,9 +8,9 @@ from concurrent.futures import Future, wait
 from typing import Any
 
 from tunegen.errors import TunegenError
+from tunegen.kernels import driver
 from tunegen.kernels.gpus import Gpu
 from tunegen.problems import Problem
-from tunegen.runtime import driver
 from tunegen.tuning.candidate import Candidate
 from tunegen.tuning.measuring import Failure, Measurement, Race, Status
 from tunegen.tuning.measuring.builder import Builder

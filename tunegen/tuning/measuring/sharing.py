@@ -6,8 +6,8 @@ import time
 import torch
 
 from tunegen.kernels.compiler import cached_cubin
+from tunegen.kernels.driver import device_arch
 from tunegen.kernels.launch import Launch, Pass
-from tunegen.runtime.driver import device_arch
 from tunegen.runtime.launcher import Launcher
 
 _SECONDS_BETWEEN_LOOKS = 0.15

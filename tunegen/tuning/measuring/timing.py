@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 import torch
 
 from tunegen.kernels.compiler import cached_cubin
+from tunegen.kernels.driver import device_arch
 from tunegen.kernels.gpus import Gpu
 from tunegen.kernels.launch import ROWS, Launch, Pass
 from tunegen.kernels.templating import ceil_div
-from tunegen.runtime.driver import device_arch
 from tunegen.runtime.launcher import Launcher
 
 Call = Callable[[], object]

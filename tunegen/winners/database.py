@@ -1,0 +1,120 @@
+"""Reading a database with plain sqlite3: read-only, without migrating, and without creating any file."""
+
+import json
+import os
+import sqlite3
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from tunegen.errors import InvalidValue, TunegenError
+from tunegen.files import StrPath, database_path
+from tunegen.winners.tables import Key, winner_from
+from tunegen.winners.winner import Winner
+
+APPLICATION_ID = int.from_bytes(b"tgen")
+VERSION = 1
+BUSY_SECONDS = 120
+
+KEY_COLUMNS = ("op", "problem", "gpu", "arch", "sms")
+WINNER_COLUMNS = (*KEY_COLUMNS, *(name for name in Winner.__annotations__ if name not in KEY_COLUMNS))
+
+
+class NotSqlite(InvalidValue):
+    """A file that does not even begin like a database."""
+
+
+@contextmanager
+def named_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.Error as error:
+        kind = getattr(error, "sqlite_errorname", "")
+        if kind == "SQLITE_NOTADB":
+            if path.suffix == ".json":
+                raise NotSqlite(f"{path} is not a database; serve a table with TUNEGEN_TABLE, or merge it") from None
+            raise NotSqlite(f"{path} is damaged, or not a tunegen database") from None
+        if kind.startswith(("SQLITE_CORRUPT", "SQLITE_ERROR")):
+            raise InvalidValue(f"{path} is damaged: {error}") from None
+        raise TunegenError(f"cannot use the database {path}: {error}") from None
+
+
+def schema_version(connection: sqlite3.Connection, path: Path) -> int:
+    """0 for a database with nothing in it yet. Refuses another program's, and a newer tunegen's."""
+    owner, version, tables = connection.execute(
+        "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    if owner != APPLICATION_ID and (owner or version or tables):
+        raise InvalidValue(f"{path} is not a tunegen database: another program made it")
+    if version > VERSION:
+        raise InvalidValue(f"{path} is a version {version} database, newer than {VERSION}; upgrade tunegen")
+    return version
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[sqlite3.Connection | None]:
+    """A connection that sees one state of the database, or None if there is no database there yet."""
+    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises where a folder is closed to this user)
+        yield None
+        return
+    if not path.is_file():
+        raise InvalidValue(f"{path} is not a file; a database's path looks like {path / 'tunegen.db'}")
+    with named_errors(path):
+        _recover(path)
+        with closing(_connect(path, "mode=ro")) as connection:
+            connection.execute("BEGIN")
+            yield connection if schema_version(connection, path) else None
+
+
+def check_database(given: StrPath | None) -> None:
+    """Refuse a foreign, newer or plainly damaged file at once, before any slow work."""
+    with reading(database_path(given)):
+        pass
+
+
+def _recover(path: Path) -> None:
+    """Refuse a foreign file before SQLite can put anything beside it, and undo a commit that was cut short."""
+    with suppress(sqlite3.Error), closing(_connect(path, "immutable=1")) as peek:  # unlocked, so errors prove nothing
+        schema_version(peek, path)
+    try:
+        with closing(_connect(path, "mode=ro")) as connection:
+            schema_version(connection, path)
+    except sqlite3.OperationalError as error:
+        if error.sqlite_errorname != "SQLITE_READONLY_ROLLBACK":
+            raise
+        with closing(_connect(path, "mode=rw")) as connection:  # any read rolls the dead writer's journal back
+            schema_version(connection, path)
+
+
+def _connect(path: Path, mode: str) -> sqlite3.Connection:
+    return sqlite3.connect(f"{path.absolute().as_uri()}?{mode}", uri=True, timeout=BUSY_SECONDS)
+
+
+def winner_of_row(row: tuple[Any, ...], path: Path) -> Winner:
+    """`row` has the values of WINNER_COLUMNS."""
+    entry = dict(zip(WINNER_COLUMNS, row, strict=True))
+    entry["gpu"] = {"name": entry["gpu"], "arch": entry["arch"], "sms": entry["sms"]}
+    for name in ("problem", "config"):
+        with suppress(ValueError, TypeError):  # then it is refused below, by name
+            entry[name] = json.loads(entry[name])
+    return winner_from(entry, f"{path} is damaged, in a row of winners")
+
+
+class StoredWinners(Mapping[Key, Winner]):
+    """A database's winners as they are now. A row is decoded when it is asked for, as a lookup needs few."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with reading(path) as connection:
+            rows = connection.execute(f"SELECT {', '.join(WINNER_COLUMNS)} FROM winners") if connection else []
+            self._rows = {row[: len(KEY_COLUMNS)]: row for row in rows}
+
+    def __getitem__(self, key: Key) -> Winner:
+        return winner_of_row(self._rows[key], self._path)
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
