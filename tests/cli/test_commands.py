@@ -130,7 +130,10 @@ def test_a_locale_without_the_micro_sign_still_gets_its_table():
 
 @pytest.mark.parametrize(
     ("output", "complaint"),
-    [("os.open('/dev/full', os.O_WRONLY)", "tunegen: [Errno 28] No space left on device\n"), ("closed_pipe", "")],
+    [
+        ("os.open('/dev/full', os.O_WRONLY)", "tunegen: cannot write the output: No space left on device\n"),
+        ("closed_pipe", ""),
+    ],
 )
 def test_output_that_cannot_be_written_gets_a_line_at_most(output, complaint):
     code = f"""

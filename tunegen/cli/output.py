@@ -1,6 +1,8 @@
 """How commands print: data to stdout, and everything else to stderr."""
 
+import contextlib
 import json
+import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -11,7 +13,20 @@ def print_json(data: Any) -> None:
 
 
 def print_note(text: str) -> None:
-    print(text, file=sys.stderr)
+    try:
+        print(*map(printable, text.split("\n")), sep="\n", file=sys.stderr, flush=True)
+    except OSError:  # the work matters more than a note on it
+        with contextlib.suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+
+
+def print_line(text: str = "") -> None:
+    print(printable(text), flush=True)
+
+
+def printable(text: str) -> str:
+    """A name from a file must not steer the terminal."""
+    return "".join(char if char.isprintable() or char == "\t" else repr(char)[1:-1] for char in text)
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -34,4 +49,4 @@ def knobs_text(config: Mapping[str, object]) -> str:
 
 def _cell(value: object) -> str:
     text = "-" if value is None else f"{value:.2f}" if isinstance(value, float) else str(value)
-    return text if text.isprintable() else repr(text)[1:-1]  # a name from a file must not steer the terminal
+    return text if text.isprintable() else printable(text).replace("\t", "\\t")

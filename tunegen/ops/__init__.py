@@ -7,6 +7,7 @@ from tunegen.errors import InvalidValue
 from tunegen.files import SEARCH_SPACES, TEMPLATES
 from tunegen.kernels.family import Family
 from tunegen.kernels.space import read_space
+from tunegen.names import canonical_name
 from tunegen.ops.mm import Mm
 from tunegen.ops.nvfp4_gemv import Nvfp4Gemv
 from tunegen.ops.w4a16 import W4A16
@@ -29,7 +30,7 @@ def families() -> dict[str, Family]:
 
 
 def get_op(name: str) -> Op:
-    if op := OPS.get(name.lower()):
+    if op := OPS.get(canonical_name(name)):
         return op
     raise InvalidValue(f"there is no op {name!r}; the ops are {', '.join(OPS)}, and any loaded with --from DIR")
 
@@ -40,6 +41,6 @@ def families_of(op: Op) -> dict[str, Family]:
 
 def get_family(op: Op, name: str) -> Family:
     known = families_of(op)
-    if name not in known:
-        raise InvalidValue(f"{op.name} has no template {name!r}; it has {', '.join(known)}")
-    return known[name]
+    if family := known.get(name) or {canonical_name(each): known[each] for each in known}.get(canonical_name(name)):
+        return family
+    raise InvalidValue(f"{op.name} has no template {name!r}; it has {', '.join(known)}")

@@ -8,7 +8,7 @@ from typer import Exit, Option
 from tunegen.cli import options
 from tunegen.cli.output import knobs_text, print_json, print_note, print_table
 from tunegen.errors import InvalidValue, TunegenError
-from tunegen.files import Destination, database_path
+from tunegen.files import Destination
 from tunegen.problems import Problem
 from tunegen.tuning.budget import Budget
 from tunegen.tuning.settings import TIMEOUT_SECONDS, Settings
@@ -32,7 +32,7 @@ def command(
         list[str] | None, Option("--template", metavar="NAME", help="Search only this family.")
     ] = None,
     timeout: Annotated[float, Option(metavar="SECONDS", help="A candidate's limit on the GPU.")] = TIMEOUT_SECONDS,
-    record: Annotated[Path | None, Option(metavar="FILE", help="Time every promising config, for `replay`.")] = None,
+    record: Annotated[str | None, Option(metavar="FILE", help="Time every promising config, for `replay`.")] = None,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Use a Ray cluster's GPUs; `local` starts one.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show the plan and compile a little. Needs no GPU.")] = False,
     arch: Annotated[str | None, Option(metavar="SM", help="With --dry-run. Else this GPU's, or sm_90a.")] = None,
@@ -58,11 +58,10 @@ def command(
     }
     if mistake := next((message for message, made in mistakes.items() if made), None):
         raise InvalidValue(mistake)
-    if record and Destination(record).path.resolve() == database_path(db).resolve():  # even one not yet made
-        raise InvalidValue(f"{record} is the database; give the recording another name, such as sweep.csv")
     options.load_folders(folders)
+    sweep = None if record is None else Destination(record, db).path
     limit = None if budget is None else Budget.read(budget)
-    settings = Settings(limit, refresh, tuple(templates or ()), record and record.expanduser(), timeout)
+    settings = Settings(limit, refresh, tuple(templates or ()), sweep, timeout)
     if model is None:
         problems, notes = options.problems_from(shapes, op, format, group_size, zero_point, dtype), []
     else:
