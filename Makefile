@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: quickstart test lint tables
+.PHONY: quickstart test lint tables restamp
 
 quickstart: .venv/installed
 	$(BIN)/python examples/quickstart.py
@@ -19,6 +19,10 @@ lint: .venv/installed-dev
 # Tunes every shipped problem on this GPU, and writes its table in tuning_db/. BUDGET=2s makes it quicker.
 tables: .venv/installed
 	$(BIN)/python scripts/make_tables.py $(BUDGET)
+
+# After an edit to a template: keeps the shipped rows fresh whose binary and launch are the same. It needs no GPU.
+restamp: .venv/installed
+	$(BIN)/python scripts/restamp.py
 
 # Without a GPU, torch's CUDA build is gigabytes for nothing: take the CPU build if pip has it, and NVRTC apart.
 .venv/installed: pyproject.toml

@@ -1,7 +1,6 @@
 """A family is one way to compute an op: a template and a search space."""
 
 import functools
-import hashlib
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any
 import jinja2
 
 from tunegen.errors import InvalidValue
+from tunegen.kernels import hashes
 from tunegen.kernels.gpus import Gpu
 from tunegen.kernels.launch import ROWS, Launch, Pass, TensorMap
 from tunegen.kernels.origins import ORIGIN, with_line_directives
@@ -23,8 +23,6 @@ Marker = Callable[[str], str]
 """Gives the code that a template's `mark(phase)` renders to."""
 
 _NO_MARK = "\0"  # stands for a mark that is off, so that a line which held nothing else can be dropped
-# Comments and #line directives match outside the group, so `findall` gives them as empty strings.
-_TOKEN = re.compile(r'(?://|#line )[^\n]*|/\*.*?\*/|("(?:\\.|[^"\\\n])*"|\w+|\S)', re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -38,9 +36,7 @@ class Kernel:
 
     @functools.cached_property
     def code_hash(self) -> str:
-        """Changes with the code or the launch, but not with comments, spacing or trace marks."""
-        tokens = [token for token in _TOKEN.findall(self.source) if token]
-        return hashlib.sha256(" ".join([*tokens, repr(self.launch)]).encode()).hexdigest()[:16]
+        return hashes.code_hash(self.source, self.launch)
 
 
 @dataclass(frozen=True, eq=False)

@@ -36,3 +36,9 @@ def version_1(db: Database) -> None:
 ) WITHOUT ROWID""")
     db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
     db.execute("PRAGMA user_version = 1")
+
+
+@migrations()
+def version_2(db: Database) -> None:
+    db.execute("ALTER TABLE winners ADD COLUMN binary_hash TEXT")
+    db.execute("PRAGMA user_version = 2")

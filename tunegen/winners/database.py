@@ -14,7 +14,7 @@ from tunegen.winners.tables import Key, winner_from
 from tunegen.winners.winner import Winner
 
 APPLICATION_ID = int.from_bytes(b"tgen")
-VERSION = 1
+VERSION = 2
 BUSY_SECONDS = 120
 
 KEY_COLUMNS = ("op", "problem", "gpu", "arch", "sms")
@@ -92,8 +92,8 @@ def _connect(path: Path, mode: str) -> sqlite3.Connection:
 
 
 def winner_of_row(row: tuple[Any, ...], path: Path) -> Winner:
-    """`row` has the values of WINNER_COLUMNS."""
-    entry = dict(zip(WINNER_COLUMNS, row, strict=True))
+    """`row` has the values of WINNER_COLUMNS, less those that an older database lacks."""
+    entry = dict(zip(WINNER_COLUMNS, row, strict=False))
     entry["gpu"] = {"name": entry["gpu"], "arch": entry["arch"], "sms": entry["sms"]}
     for name in ("problem", "config"):
         with suppress(ValueError, TypeError):  # then it is refused below, by name
@@ -107,7 +107,7 @@ class StoredWinners(Mapping[Key, Winner]):
     def __init__(self, path: Path) -> None:
         self._path = path
         with reading(path) as connection:
-            rows = connection.execute(f"SELECT {', '.join(WINNER_COLUMNS)} FROM winners") if connection else []
+            rows = connection.execute("SELECT * FROM winners") if connection else []
             self._rows = {row[: len(KEY_COLUMNS)]: row for row in rows}
 
     def __getitem__(self, key: Key) -> Winner:

@@ -125,5 +125,6 @@ _ENTRY: dict[str, tuple[Callable[[Any], bool], str]] = {
     **dict.fromkeys(["problem", "config"], (_is_record, "an object of whole numbers, text and booleans")),
     **dict.fromkeys(["time_us", "chained_us", "spaced_us"], (_is_time, "a positive number")),
     **dict.fromkeys(["default_us", "floor_us"], (lambda v: v is None or _is_time(v), "a positive number or null")),
+    "binary_hash": (lambda v: v is None or _is_text(v), "text or null"),
     "gpu": (_is_gpu, "an object with a name, an arch such as sm_90a, and a count of sms"),
 }

@@ -26,6 +26,7 @@ class Winner:
     nvrtc: str
     driver: str
     measured_at: str  # UTC, as 2026-01-31T12:00:00Z
+    binary_hash: str | None = None  # a row of the first release has none
 
 
 def gain_over_default(winner: Winner) -> float | None:
