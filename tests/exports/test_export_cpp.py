@@ -165,7 +165,9 @@ def address(tensor):
     return None if tensor is None else ctypes.c_void_p(tensor.data_ptr())
 
 
-@pytest.mark.parametrize(("format", "scale_type"), [(f, t) for f in FORMATS.values() for t in f.scale_types])
+@pytest.mark.parametrize(
+    ("format", "scale_type"), [(f, t) for f in FORMATS.values() if f.bits == 4 for t in f.scale_types]
+)
 @given(n=st.integers(1, 40), k=st.integers(1, 600), data=st.data())
 def test_cpp_packs_the_same_bytes_as_python(library, format, scale_type, n, k, data):
     group_size = data.draw(st.sampled_from(format.group_sizes))

@@ -119,7 +119,7 @@ def test_changing_dtype_leaves_the_packed_tensors_alone():
 
 def test_whatever_writes_packed_tensors_ends_in_a_synchronisation(layer, monkeypatch):
     settled = []
-    monkeypatch.setattr(layer_module, "settle", settled.append)
+    monkeypatch.setattr(layer_module, "synchronize", settled.append)
     for change in (layer.cpu, lambda: copy.deepcopy(layer), lambda: layer.load_state_dict(layer.state_dict())):
         change()
         assert settled.pop() == torch.device("cpu") and not settled

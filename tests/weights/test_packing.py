@@ -10,9 +10,13 @@ from tunegen.errors import InvalidValue
 from tunegen.weights.floats import SCALE_DTYPES
 from tunegen.weights.formats import FORMATS, Layout
 from tunegen.weights.packing import pack_codes, pack_groups, unpack_codes, unpack_groups
+from tunegen.weights.samples import random_weight
 from tunegen.weights.weight import pack
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+E4M3 = torch.tensor(
+    [s * (m / 8 + (e > 0)) * 2.0 ** (max(e, 1) - 7) for s in (1, -1) for e in range(16) for m in range(8)]
+)
 
 
 @st.composite
@@ -20,14 +24,16 @@ def layouts(draw):
     format = draw(st.sampled_from(list(FORMATS.values())))
     n, k = draw(st.integers(1, 50)), draw(st.integers(1, 600))
     group_size, scale_type = draw(st.sampled_from(format.group_sizes)), draw(st.sampled_from(format.scale_types))
-    return Layout(n, k, format.name, group_size, format.name == "int4" and draw(st.booleans()), scale_type)
+    return Layout(n, k, format.name, group_size, format.has_zero_points and draw(st.booleans()), scale_type)
 
 
 def contents(layout):
     torch.manual_seed(layout.n * layout.k)
-    codes = torch.randint(16, (layout.n, layout.k), dtype=torch.uint8)
+    codes = torch.randint(2**layout.kind.bits, (layout.n, layout.k), dtype=torch.uint8)
+    if layout.format == "fp8":
+        codes[codes % 128 == 127] = 0  # NaN
     scales = torch.exp2(8 * torch.rand(layout.n, layout.groups) - 8).to(SCALE_DTYPES[layout.scale_type])
-    return codes, scales, torch.randint(16, scales.shape, dtype=torch.uint8) if layout.zero_point else None
+    return codes, scales, torch.randint(2**layout.kind.bits, scales.shape).byte() if layout.zero_point else None
 
 
 @given(layouts())
@@ -45,7 +51,10 @@ def test_dequantize_is_the_formats_definition(layout, reordered):
     codes, scales, zeros = contents(layout)
     order = torch.randperm(layout.k) if reordered else torch.arange(layout.k)
     group = torch.arange(layout.k) // (layout.k if layout.group_size == -1 else layout.group_size)
-    values = E2M1[codes.int()] if layout.format != "int4" else codes.float() - (8 if zeros is None else zeros[:, group])
+    if layout.format.startswith("int"):
+        values = codes.float() - ({"int4": 8, "int8": 128}[layout.format] if zeros is None else zeros[:, group])
+    else:
+        values = (E4M3 if layout.format == "fp8" else E2M1)[codes.int()]
     expected = torch.empty(layout.n, layout.k)
     expected[:, order] = values * scales.float()[:, group] * (0.3 if layout.format == "nvfp4" else 1)
     w = pack(layout.format, layout.group_size, codes, scales, zeros, torch.tensor(0.3), order if reordered else None)
@@ -60,6 +69,22 @@ def test_each_code_lies_where_the_kernels_and_saved_weights_expect():
         g, s, in_chunk = row % 8, column % 64 // 16, column % 16
         byte = 16 * (4 * g + (s ^ g // 2)) + 4 * (in_chunk % 8 // 2) + 2 * (in_chunk % 2) + in_chunk // 8
         assert tiles[row // 16][column // 64][byte] >> 4 * (row % 16 // 8) & 15 == codes[row, column]
+
+
+def test_each_8_bit_code_lies_where_the_kernels_and_saved_weights_expect():
+    layout = Layout(32, 128, "int8", 128, False, "float16")
+    codes = contents(layout)[0]
+    tiles = pack_codes(codes, layout).tolist()
+    for row, column in torch.cartesian_prod(torch.arange(32), torch.arange(128)).tolist():
+        g, s, plane = row % 8, column % 64 // 16, column % 16 // 8
+        byte = 512 * plane + 16 * (4 * g + (s ^ g // 2)) + 2 * (column % 8) + row % 16 // 8
+        assert tiles[row // 16][column // 64][byte] == codes[row, column]
+
+
+@given(layouts(), st.booleans())
+def test_unpack_is_the_inverse_of_pack(layout, reordered):
+    w = random_weight(layout, reordered, torch.Generator().manual_seed(0))
+    torch.testing.assert_close(pack(layout.format, layout.group_size, *w.unpack()).tensors, w.tensors, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("format", "bytes_a_group"), [("int4", 2), ("nvfp4", 1), ("mxfp4", 1)])

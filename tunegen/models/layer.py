@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tunegen.errors import InvalidValue
 from tunegen.runtime.linear import linear_of_tensors
 from tunegen.runtime.serving import describe
-from tunegen.weights.weight import SAVED_LAYOUT, Weight, from_state, read_layout, settle
+from tunegen.weights.weight import SAVED_LAYOUT, Weight, from_state, read_layout, synchronize
 
 _PACKED = ("codes", "groups", "row_scales", "order")
 
@@ -65,7 +65,7 @@ class Linear(nn.Module):
         for name in _PACKED:
             tensor = weight.tensors.get(name)
             self.register_buffer(name, None if tensor is None else tensor.detach().to(device, copy=True))
-        settle(device)
+        synchronize(device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         packed = {id(buffer) for buffer in self.buffers(recurse=False)}
@@ -75,7 +75,7 @@ class Linear(nn.Module):
             return tensor.to(result.device) if id(tensor) in packed and result.dtype != tensor.dtype else result
 
         super()._apply(keeping_packed_types, recurse)
-        settle(self.codes.device)
+        synchronize(self.codes.device)
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
@@ -89,9 +89,9 @@ class Linear(nn.Module):
             if (weight.layout_text, weight.tensors.keys()) != (self._layout, self.weight.tensors.keys()):
                 self._adopt(weight, self.codes.device)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-        settle(self.codes.device)
+        synchronize(self.codes.device)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         read_layout(state["_layout"])  # refuses a newer version
         super().__setstate__(state)
-        settle(self.codes.device)
+        synchronize(self.codes.device)

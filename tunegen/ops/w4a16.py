@@ -18,8 +18,8 @@ class W4A16(Op):
         "m": Size(most=2**20),
         "n": Size(most=formats.MOST_ROWS),
         "k": Size(most=formats.MOST_COLUMNS),
-        "format": OneOf(*formats.FORMATS),
-        "group_size": OneOf(*formats.FORMATS["int4"].group_sizes),
+        "format": OneOf(*formats.formats_of_width(4)),
+        "group_size": OneOf(*formats.GROUP_SIZES),
         "zero_point": Flag(),
         "dtype": OneOf("bfloat16", "float16"),
     }
@@ -32,8 +32,8 @@ class W4A16(Op):
     cold = ("codes", "groups")
 
     def complete(self, given: dict[str, Value]) -> dict[str, Value]:
-        format = formats.FORMATS[str(given.get("format", "int4"))]
-        scale_type = given.get("dtype", "bfloat16") if format.name == "int4" else format.scale_types[0]
+        format = formats.FORMATS[str(given.get("format", self.fields["format"].default))]
+        scale_type = format.scale_type_for(str(given.get("dtype", "bfloat16")))
         values = {"group_size": format.group_sizes[0], "scale_type": scale_type} | given
         format.check(int(values["group_size"]), bool(values.get("zero_point")), str(values["scale_type"]))
         return values

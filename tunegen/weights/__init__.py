@@ -1,1 +1,1 @@
-"""4-bit weights: their formats, their packed layout, and rounding a dense matrix into one."""
+"""Quantized weights: their formats, their packed layout, and rounding a dense matrix into one."""

@@ -1,7 +1,9 @@
-"""The small float types: e2m1 values, and the types that scales come in."""
+"""The small float types: e2m1 and e4m3 values, and the types that scales come in."""
 
 import torch
 from torch import Tensor
+
+from tunegen.weights.formats import LARGEST_E4M3
 
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 SCALE_DTYPES = {
@@ -29,6 +31,31 @@ def encode_e2m1(values: Tensor) -> Tensor:
         midpoint = (E2M1[code - 1] + E2M1[code]) / 2
         codes += magnitudes > midpoint if code % 2 else magnitudes >= midpoint
     return codes
+
+
+def decode_e4m3(codes: Tensor) -> Tensor:
+    return codes.view(torch.float8_e4m3fn).float()
+
+
+def encode_e4m3(values: Tensor) -> Tensor:
+    """The nearest codes. Values out of range saturate, where a plain cast makes them NaN."""
+    return values.clamp(-LARGEST_E4M3, LARGEST_E4M3).to(torch.float8_e4m3fn).view(torch.uint8)
+
+
+def encode_e8m0_upwards(values: Tensor) -> Tensor:
+    """The least powers of two that are no smaller, as biased exponents."""
+    return ((values.view(torch.int32) + 0x7FFFFF) >> 23).to(torch.uint8)
+
+
+def round_scales(wanted: Tensor, dtype: torch.dtype, most_clipped: float) -> Tensor:
+    """The nearest 16-bit scales, or the next above where those would clip a larger share of a group's range."""
+    scales = wanted.to(dtype)
+    return torch.where(scales.float() < wanted * (1 - most_clipped), (scales.view(torch.int16) + 1).view(dtype), scales)
+
+
+def divide(values: Tensor, scales: Tensor) -> Tensor:
+    """A group whose scale is zero becomes zeros."""
+    return torch.where(scales.float() == 0, 0, values / scales.float())
 
 
 def dense_nvfp4(packed: Tensor, scales: Tensor) -> Tensor:

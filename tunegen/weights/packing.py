@@ -1,4 +1,4 @@
-"""The packed layout that every w4a16 kernel reads. docs/weights.md describes it."""
+"""The packed layout that every kernel reads. docs/weights.md describes it."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,10 @@ from tunegen.weights.formats import SCALE_BYTES, TILE_COLUMNS, TILE_ROWS, Layout
 
 # In a tile, row = 8 * half + g and column = 16 * s + 8 * upper + 2 * word + odd.
 _PLAIN = {"row_tile": -1, "half": 2, "g": 8, "column_tile": -1, "s": 4, "upper": 2, "word": 4, "odd": 2}
-_PACKED = ("row_tile", "column_tile", "g", "s", "word", "odd", "upper", "half")
+_PACKED = {  # by the bits of a code
+    4: ("row_tile", "column_tile", "g", "s", "word", "odd", "upper", "half"),
+    8: ("row_tile", "column_tile", "upper", "g", "s", "word", "odd", "half"),
+}
 
 
 def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
@@ -18,22 +21,23 @@ def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
 def _swizzled(tiles: Tensor) -> Tensor:
     """Swap chunks (g, s) and (g, s ^ g/2), so that ldmatrix meets no bank conflict. It is its own inverse."""
     chunk = torch.arange(32, device=tiles.device)
-    return tiles.view(torch.int64).unflatten(2, (32, 2))[:, :, chunk ^ chunk // 8].flatten(2).view(torch.uint8)
+    return tiles.view(torch.int64).view(-1, 32, 2)[:, chunk ^ chunk // 8].view(torch.uint8).reshape(tiles.shape)
 
 
 def pack_codes(codes: Tensor, layout: Layout) -> Tensor:
     """Codes [N, K], one a byte, as tiles."""
     sizes = _PLAIN | {"row_tile": layout.row_tiles, "column_tile": layout.column_tiles}
     plain = _padded(codes, layout.row_tiles * TILE_ROWS, layout.column_tiles * TILE_COLUMNS).reshape(*sizes.values())
-    nibbles = plain.permute([list(sizes).index(axis) for axis in _PACKED])
-    tiles = (nibbles[..., 0] | nibbles[..., 1] << 4).reshape(layout.row_tiles, layout.column_tiles, -1)
-    return _swizzled(tiles.contiguous()).contiguous()
+    ordered = plain.permute([list(sizes).index(axis) for axis in _PACKED[layout.kind.bits]])
+    tiles = ordered if layout.kind.bits == 8 else ordered[..., 0] | ordered[..., 1] << 4
+    return _swizzled(tiles.reshape(layout.row_tiles, layout.column_tiles, -1).contiguous()).contiguous()
 
 
 def unpack_codes(tiles: Tensor, layout: Layout) -> Tensor:
     sizes = _PLAIN | {"row_tile": layout.row_tiles, "column_tile": layout.column_tiles}
-    nibbles = split_nibbles(_swizzled(tiles)).reshape([sizes[axis] for axis in _PACKED])
-    plain = nibbles.permute([_PACKED.index(axis) for axis in sizes])
+    axes, tiles = _PACKED[layout.kind.bits], _swizzled(tiles)
+    ordered = (tiles if layout.kind.bits == 8 else split_nibbles(tiles)).reshape([sizes[axis] for axis in axes])
+    plain = ordered.permute([axes.index(axis) for axis in sizes])
     return plain.reshape(layout.row_tiles * TILE_ROWS, -1)[: layout.n, : layout.k]
 
 

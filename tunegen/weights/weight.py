@@ -1,50 +1,66 @@
-"""A packed 4-bit weight."""
+"""A packed weight."""
 
-import functools
-import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tunegen.errors import InvalidValue
-from tunegen.weights.floats import SCALE_DTYPES, decode_e2m1
-from tunegen.weights.formats import TILE_ROWS, Layout
+from tunegen.weights.floats import SCALE_DTYPES
+from tunegen.weights.formats import TENSOR_NAMES, TILE_ROWS, Layout
 from tunegen.weights.packing import pack_codes, pack_groups, unpack_codes, unpack_groups
+from tunegen.weights.versions import read_layout as read_layout
+from tunegen.weights.versions import upgrade, write_layout
 
-# Raise it with any change to the packed tensors, and convert the older ones in `restore`.
-VERSION = 1
 SAVED_LAYOUT = "_extra_state"  # torch's key for what a module adds to its state_dict
 
 
+class Unpacked(NamedTuple):
+    """A weight's content, as `pack` takes it after the format and the group size."""
+
+    codes: Tensor  # uint8 [N, K], in the packed order of columns
+    scales: Tensor  # [N, groups]
+    zeros: Tensor | None  # uint8 [N, groups]
+    row_scales: Tensor  # float32 [N]: a factor of the values only where the format has a global scale
+    order: Tensor | None  # int32 [K]
+
+
 class Weight:
-    """An [N, K] matrix of 4-bit codes and their scales, packed once for every kernel.
+    """An [N, K] matrix of 4- or 8-bit codes and their scales, packed once for every kernel.
 
     `quantize` and `load_weight` make one. It does not change afterwards: kernels read it
     without waiting for the kernel before them.
     """
 
-    def __init__(
-        self, layout: Layout, codes: Tensor, groups: Tensor, row_scales: Tensor, order: Tensor | None = None
-    ) -> None:
-        specs = layout.tensors(reordered=order is not None)
+    def __init__(self, layout: Layout, *tensors: Tensor | None) -> None:
+        given = [tensor for tensor in tensors if tensor is not None]
+        specs = layout.tensors(reordered=len(given) == len(TENSOR_NAMES))
+        if len(given) != len(specs):
+            raise InvalidValue(f"a weight has the tensors {', '.join(specs)}, but {len(given)} were given")
         self.layout = layout
-        self.layout_text = json.dumps({"version": VERSION, **vars(layout)})  # for the torch op, and for files
+        self.layout_text = write_layout(layout)  # for the torch op, and for files
         # torch.compile's CUDA graphs copy every input at every call, unless it is a parameter.
         self.tensors: dict[str, Tensor] = {
-            name: torch.nn.Parameter(tensor, requires_grad=False)
-            for name, tensor in zip(specs, (codes, groups, row_scales, order), strict=False)
-            if tensor is not None
+            name: torch.nn.Parameter(tensor, requires_grad=False) for name, tensor in zip(specs, given, strict=True)
         }
+        device = self.device
         for name, tensor in self.tensors.items():
             shape, dtype = specs[name]
-            if (tensor.shape, tensor.dtype, tensor.device) != (shape, getattr(torch, dtype), codes.device):
+            if (tensor.shape, tensor.dtype, tensor.device) != (shape, getattr(torch, dtype), device):
                 found = f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
-                raise InvalidValue(f"a weight's {name} must be {dtype} {list(shape)} on {codes.device}, not {found}")
+                raise InvalidValue(f"a weight's {name} must be {dtype} {list(shape)} on {device}, not {found}")
             if not tensor.is_contiguous() or tensor.storage_offset() * tensor.itemsize % 16:
                 raise InvalidValue(f"a weight's {name} must be contiguous and aligned to 16 bytes")
         self.prepared: dict[Any, Any] = {}  # the runtime's kernels for this weight
+
+    @staticmethod
+    def empty(layout: Layout, device: torch.device | str | int, reordered: bool = False) -> "Weight":
+        """Room for a weight, for hosts that allocate first and fill later."""
+        specs = layout.tensors(reordered).values()
+        return Weight(
+            layout, *(torch.empty(shape, dtype=getattr(torch, dtype), device=device) for shape, dtype in specs)
+        )
 
     @property
     def shape(self) -> torch.Size:
@@ -62,27 +78,27 @@ class Weight:
         if isinstance(device, torch.dtype):
             raise InvalidValue(f"a Weight cannot become {device}: it serves both dtypes, and `to` takes a device")
         device = usable_device(device)
-        return settled(self.layout, *(tensor.to(device) for tensor in self.tensors.values()))
+        return synchronized(Weight(self.layout, *(tensor.to(device) for tensor in self.tensors.values())))
+
+    def unpack(self) -> Unpacked:
+        """The inverse of `pack`."""
+        codes, groups, row_scales, *order = (tensor.data for tensor in self.tensors.values())
+        scales, zeros = unpack_groups(groups, self.layout)
+        return Unpacked(unpack_codes(codes, self.layout), scales, zeros, row_scales[: self.layout.n], *order or [None])
 
     def dequantize(self) -> Tensor:
         """[N, K] in float32, in the original order of columns."""
         layout = self.layout
-        codes = unpack_codes(self.tensors["codes"], layout)
-        scales, zeros = unpack_groups(self.tensors["groups"], layout)
-
-        def by_column(by_group: Tensor) -> Tensor:
-            return by_group.repeat_interleave(layout.group_width, 1)[:, : layout.k]
-
-        if layout.format == "int4":
-            dense = codes.float().sub_(8 if zeros is None else by_column(zeros))
-        else:
-            dense = decode_e2m1(codes)
-        dense *= by_column(scales.float())
-        if layout.format == "nvfp4":
-            dense *= self.tensors["row_scales"][: layout.n, None]
-        if "order" in self.tensors:
-            return dense[:, self.tensors["order"].argsort()]
-        return dense.contiguous()
+        codes, scales, zeros, row_scales, order = self.unpack()
+        if padding := layout.groups * layout.group_width - layout.k:
+            codes = torch.nn.functional.pad(codes, (0, padding))
+        groups = layout.kind.decode(
+            codes.unflatten(1, (layout.groups, -1)), None if zeros is None else zeros[..., None]
+        )
+        dense = groups.mul_(scales.float()[..., None]).flatten(1)[:, : layout.k]
+        if layout.kind.has_global_scale:
+            dense *= row_scales[:, None]
+        return dense.contiguous() if order is None else dense[:, order.argsort()]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return restore, (self.layout_text, *(tensor.data for tensor in self.tensors.values()))
@@ -99,34 +115,22 @@ def usable_device(device: torch.device | str | int) -> torch.device:
         raise InvalidValue(f"the device {device!r} cannot be used: {error}") from None
 
 
-def settled(layout: Layout, *tensors: Tensor) -> Weight:
-    """A weight whose tensors no kernel is still writing."""
-    weight = Weight(layout, *tensors)
-    settle(weight.device)
-    return weight
-
-
-def settle(device: torch.device) -> None:
+def synchronize(device: torch.device) -> None:
     """Whatever writes or moves packed tensors ends with this."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
 
-@functools.lru_cache(maxsize=1024)
-def read_layout(text: str) -> Layout:
-    """The inverse of `Weight.layout_text`."""
-    try:
-        fields = json.loads(text)
-        if (version := fields.pop("version")) == VERSION:
-            return Layout(**fields)
-    except (ValueError, TypeError, KeyError, AttributeError):
-        raise InvalidValue(f"a saved weight's layout is damaged: {text!r:.200}") from None
-    raise InvalidValue(f"the weight was saved in version {version}, and this tunegen reads {VERSION}; upgrade tunegen")
+def synchronized(weight: Weight) -> Weight:
+    """The weight, once no kernel is still writing its tensors."""
+    synchronize(weight.device)
+    return weight
 
 
 def restore(layout_text: str, *tensors: Tensor) -> Weight:
-    """A saved weight. Pickles name this function, so it stays where it is."""
-    weight = settled(read_layout(layout_text), *tensors)
+    """A weight saved by this version or an older one. Pickles name this function, so it stays where it is."""
+    layout, converted = upgrade(layout_text, tensors)
+    weight = synchronized(Weight(layout, *converted))
     order = weight.tensors.get("order")
     if order is not None and not order.is_meta and order.sort().values.tolist() != list(range(len(order))):
         raise InvalidValue("a saved weight's order is damaged: it is not a permutation of the columns")
@@ -137,12 +141,12 @@ torch.serialization.add_safe_globals([restore])  # it checks all that it is give
 
 
 def saved_layout(saved: Tensor) -> Layout:
-    return read_layout(_text(saved))
+    return upgrade(_text(saved))[0]
 
 
 def from_state(state: Mapping[str, Tensor]) -> Weight:
     """The weight in a `Linear`'s state_dict."""
-    names = ["codes", "groups", "row_scales", *(["order"] if "order" in state else [])]
+    names = TENSOR_NAMES if TENSOR_NAMES[-1] in state else TENSOR_NAMES[:-1]
     if missing := [name for name in (*names, SAVED_LAYOUT) if not isinstance(state.get(name), Tensor)]:
         raise InvalidValue(f"a saved weight lacks {' and '.join(missing)}")
     return restore(_text(state[SAVED_LAYOUT]), *(state[name] for name in names))
@@ -163,10 +167,10 @@ def pack(
     global_scale: Tensor | None = None,
     order: Tensor | None = None,
 ) -> Weight:
-    """Pack uint8 `codes` [N, K] with `scales` and uint8 `zeros` [N, groups]; without zeros, int4's is 8.
+    """Pack uint8 `codes` [N, K] with `scales` and uint8 `zeros` [N, groups], which default to the middle code.
 
-    NVFP4 is multiplied by `global_scale`, one value or one a row. Column j of `codes` is column `order[j]` of
-    the matrix.
+    `global_scale`, one value or one a row, counts only where the format has one. Column j of `codes` is column
+    `order[j]` of the matrix.
     """
     scale_type = next((name for name, dtype in SCALE_DTYPES.items() if dtype == scales.dtype), str(scales.dtype))
     layout = Layout(codes.shape[0], codes.shape[1], format, group_size, zeros is not None, scale_type)
@@ -175,12 +179,13 @@ def pack(
             raise InvalidValue(f"the {name} must be {[layout.n, layout.groups]}, not {list(tensor.shape)}")
 
     row_scales = torch.ones(layout.row_tiles * TILE_ROWS, dtype=torch.float32, device=codes.device)
-    if format != "nvfp4":
+    if not layout.kind.has_global_scale:
         row_scales[: layout.n] = _row_units(scales)
     elif global_scale is not None:
         row_scales[: layout.n] = global_scale.flatten()
     reordering = [] if order is None else [order.to(torch.int32).contiguous()]
-    return settled(layout, pack_codes(codes, layout), pack_groups(scales, zeros, layout), row_scales, *reordering)
+    tiles, records = pack_codes(codes, layout), pack_groups(scales, zeros, layout)
+    return synchronized(Weight(layout, tiles, records, row_scales, *reordering))
 
 
 def _row_units(scales: Tensor) -> Tensor:
