@@ -89,7 +89,7 @@ def test_a_launch_cannot_ask_for_what_the_gpu_lacks(toy, asks):
         ('"y"', '"out"', "'out' is not one of x, codes"),
         ("default = 128", "default = 48", r"toy.toml:2: .*48"),
         ("[16, 32,", "[32, 32,", "listed twice"),
-        ("[false, true]", "[0.5]", r"toy.toml:5"),
+        ("[false, true]", "[nan]", r"toy.toml:5"),
         ("knobs.FAST", "knobs.fast", "capitals"),
         ('op = "w4a16"', "", "must name its op"),
         ("default = 128", "default = ", r"toy.toml:4"),
