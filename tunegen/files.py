@@ -79,9 +79,16 @@ def read_at_most(file: BinaryIO | io.BufferedIOBase, most_bytes: int, name: str)
     return content.getvalue()
 
 
-def decode_text(content: bytes, errors: str = "replace") -> str:
-    """UTF-8, -16 or -32, with a BOM or without, and any line ends. Other code pages keep their ASCII."""
-    return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content), errors).read()
+def decode_text(content: bytes) -> str:
+    return text_stream(io.BytesIO(content)).read()
+
+
+def text_stream(file: Any, errors: str = "replace") -> TextIO:
+    """A seekable binary file as text: UTF-8, -16 or -32, with any line ends. Other code pages keep their ASCII."""
+    file.seek(0)
+    start = file.read(4)
+    file.seek(0)
+    return io.TextIOWrapper(file, json.detect_encoding(start), errors)
 
 
 def write_atomically(path: Path, content: bytes) -> None:

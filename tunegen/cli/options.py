@@ -14,6 +14,7 @@ from tunegen.ops import get_op
 from tunegen.ops.folders import load_folder
 from tunegen.problems import Problem
 from tunegen.problems.shapes import parse_shape
+from tunegen.tuning.search.choice import SAMPLERS
 
 DEFAULT_OP = "w4a16"
 
@@ -35,6 +36,9 @@ GroupSize = Annotated[
 ]
 ZeroPoint = Annotated[bool | None, Option("--zero-point/--no-zero-point", help="Whether groups have zero points.")]
 Dtype = Annotated[str | None, Option("--dtype", metavar="NAME", help="The activations' type: bf16 or fp16.")]
+Sampler = Annotated[
+    str | None, Option("--sampler", metavar="|".join(SAMPLERS), help="The optuna sampler that proposes configs.")
+]
 
 
 def load_folders(folders: Iterable[Path] | None) -> None:

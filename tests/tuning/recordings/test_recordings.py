@@ -1,9 +1,13 @@
+import csv
 import gzip
 import json
 import re
+import tracemalloc
 from pathlib import Path
 
 import pytest
+from hypothesis import HealthCheck, example, given, settings
+from hypothesis import strategies as st
 
 from tunegen.errors import InvalidValue, TunegenError
 from tunegen.tuning import recordings
@@ -42,6 +46,34 @@ def test_a_written_sweep_is_the_stored_sample_and_reads_back_with_its_types(tmp_
     write_sweep(tmp_path / "sweep.csv", iter(ROWS))
     assert (tmp_path / "sweep.csv").read_text() == SWEEP
     assert repr(read(SWEEP)) == repr(SCORES)
+
+
+TRICKY = ["=1+1", "@x", "-y", "+1", "1", "1.0", "1,024", "True", "", " a ", "'a'", 'a,"b"\r\nc', "\\", "µ", "total"]
+values = st.sampled_from(TRICKY) | st.text(max_size=4) | st.integers(2, 2**40) | st.integers(-9, -1) | st.booleans()
+configs = st.dictionaries(st.sampled_from(["A", "STATUS", "TEMPLATE", "CHAINED_US"]), values, min_size=1)
+candidates = st.builds(Candidate, st.sampled_from(["total", "=f", "16"]), configs)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@example(written=[Candidate("total", {"A": value}) for value in [1, *TRICKY]])
+@given(written=st.lists(candidates, min_size=1, max_size=8, unique_by=lambda candidate: candidate.key))
+def test_whatever_is_written_reads_back_and_holds_no_formula(tmp_path, written):
+    write_sweep(path := tmp_path / "sweep.csv", [(each, "ok", time, time) for time, each in enumerate(written, 1)])
+    recording = read_recording(path)
+    assert [recording.score(each) for each in written] == list(range(1, len(written) + 1))
+    with path.open(newline="", encoding="utf-8") as file:
+        assert not [cell for row in csv.reader(file) for cell in row if re.match(r"[=+@\t\r]|-\D", cell)]
+
+
+def test_an_older_sweep_with_unquoted_text_keeps_every_row(read):
+    rows = 'total,1,ok,1,1\nk,=1+1,ok,2,2\nk,"a,""b""\nc",ok,3,3\nk,1.0,ok,4,4\nk,1,ok,5,5\n'
+    found = read("template,A,status,chained_us,spaced_us\n" + rows)
+    assert [config["A"] for (_, config), _ in found] == [1, "=1+1", 'a,"b"\nc', "1.0", 1]
+
+
+def test_a_windows_1252_sweep_keeps_its_numbers_and_tells_its_names_apart(read):
+    found = read("A;B;chained_us;spaced_us\né;1\xa0024;1\xa0000,0;10,0\nè;1\xa0024;2,0;8,0\n".encode("cp1252"))
+    assert [(config["B"], score) for (_, config), score in found] == [(1024, 100.0), (1024, 4.0)]
 
 
 def test_a_sweep_that_cannot_be_written_is_named(tmp_path):
@@ -129,3 +161,31 @@ def test_a_file_beyond_a_limit_is_refused_though_it_is_small_when_gzipped(read, 
     monkeypatch.setattr(recordings, limit, value)
     with pytest.raises(InvalidValue, match="limit"):
         read(SAVED["gzip"])
+
+
+HEADER = b"A,chained_us,spaced_us\n"
+TOO_MUCH = {
+    "blank lines": (lambda: b"\n" * 2**24, "first 1,000 lines"),
+    "one line": (lambda: HEADER + b"," * 2**24, "65,536 characters"),
+    "rows": (lambda: HEADER + b"1,1,1\n" * 100_001, "100,000 lines"),
+    "knobs": (lambda: b"".join(b"K%d," % knob for knob in range(300)) + HEADER, "limit is 256"),
+    "a cache": (lambda: b'{"cache": {' + b'"1": {"x": 1, "time": 1},' * 10**6, "100,000 configs"),
+    "a T4 file": (lambda: b'{"results": [' + b'{"configuration": {}},' * 10**6, "100,000 configs"),
+    "other JSON": (lambda: b"[" + b"[]," * 2**22, "neither Kernel Tuner's"),
+    "bytes": (lambda: bytes(2**25 + 1), "32 MiB"),
+}
+
+
+@pytest.mark.parametrize("kind", TOO_MUCH)
+def test_a_file_past_a_limit_is_refused_before_it_is_held(kind, read, monkeypatch):
+    monkeypatch.setattr(recordings, "MOST_CONFIGS", 100_000)
+    monkeypatch.setattr(recordings, "MOST_BYTES", 2**25)
+    make, reason = TOO_MUCH[kind]
+    content = gzip.compress(make(), 1)
+    tracemalloc.start()
+    try:
+        with pytest.raises(InvalidValue, match=reason):
+            read(content)
+        assert tracemalloc.get_traced_memory()[1] < 8e6
+    finally:
+        tracemalloc.stop()

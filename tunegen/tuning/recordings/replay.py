@@ -1,6 +1,5 @@
-"""Replay: the tuner's search, run against a recording and set beside random search."""
+"""Replay: the tuner's search, run against a recording."""
 
-import random
 import statistics
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -10,46 +9,48 @@ from tunegen.errors import InvalidValue
 from tunegen.tuning.candidate import Candidate
 from tunegen.tuning.recordings import Recording
 from tunegen.tuning.search import PENDING, Search
+from tunegen.tuning.search.choice import DEFAULT_SAMPLER, SamplerChoice
+
+MOST_SEEDS = 10_000
+MOST_TRIALS = 1_000_000
 
 
 @dataclass(frozen=True)
-class Replay:
+class Shares:
     """A share is the best recorded score over the best found, and 0 where only failures were found."""
 
-    configs: int
-    failed: int
-    budget: int
-    seeds: int
-    share_of_best: float
-    """The mean over the seeds."""
-    worst_share_of_best: float
-    random_share_of_best: float
-    random_worst_share_of_best: float
+    mean: float
+    worst: float
 
 
-def replay(recording: Recording, budget: int, seeds: int) -> Replay:
+def replay(recording: Recording, budget: int, seeds: int, sampler: SamplerChoice = DEFAULT_SAMPLER) -> Shares:
     """Search with the seeds 0, 1, ... and `budget` trials each. A failed config costs a trial."""
-    for name, value in ("budget", budget), ("seeds", seeds):
-        if value < 1:
-            raise InvalidValue(f"{name} must be at least 1, not {value}")
+    if budget < 1:
+        raise InvalidValue(f"budget must be at least 1, not {budget}")
+    if not 1 <= seeds <= MOST_SEEDS:
+        raise InvalidValue(f"seeds must be 1 to {MOST_SEEDS:,}, not {seeds}")
+    if (total := min(budget, len(recording.candidates)) * seeds) > MOST_TRIALS:
+        raise InvalidValue(f"the budget times the seeds is {total:,} trials; the limit is {MOST_TRIALS:,}")
     if (best := recording.best) is None:
         raise InvalidValue("every config of the recording failed, so there is no best to find")
 
-    def share(tried: Iterable[Candidate]) -> float:
-        return max((best / score for score in map(recording.score, tried) if score), default=0.0)
+    def share(seed: int) -> float:
+        scores = map(recording.score, trials(recording, budget, seed, sampler=sampler))
+        return max((best / score for score in scores if score), default=0.0)
 
-    candidates = recording.candidates
-    budget = min(budget, len(candidates))
-    ours = [share(trials(recording, budget, seed)) for seed in range(seeds)]
-    blind = [share(random.Random(seed).sample(candidates, budget)) for seed in range(seeds)]
-    failed = sum(recording.score(candidate) is None for candidate in candidates)
-    mean = statistics.fmean
-    return Replay(len(candidates), failed, budget, seeds, mean(ours), min(ours), mean(blind), min(blind))
+    shares = list(map(share, range(seeds)))
+    return Shares(statistics.fmean(shares), min(shares))
 
 
-def trials(recording: Recording, budget: int, seed: int, starts: Iterable[Candidate] = ()) -> Iterator[Candidate]:
+def trials(
+    recording: Recording,
+    budget: int,
+    seed: int,
+    starts: Iterable[Candidate] = (),
+    sampler: SamplerChoice = DEFAULT_SAMPLER,
+) -> Iterator[Candidate]:
     """The candidates that one search tries. It hears of each as late as it would while the tuner compiles ahead."""
-    search = Search(recording.candidates, starts, seed)
+    search = Search(recording.legal, starts, seed, sampler)
     pending: deque[Candidate] = deque()
     for _ in range(budget):
         if len(pending) == PENDING:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tunegen.tuning.search.grid import Knobs
+from tunegen.tuning.search.candidates import Knobs
 from tunegen.tuning.search.surrogate import Surrogate
 
 FIRST_LOOK = 4
@@ -22,7 +22,7 @@ _NOTHING = (-math.inf, -1)  # the promise and the row that stand for no forecast
 
 
 class FamilySearch:
-    """Its arguments and results are indices of the grid; inside, a config is a row of `knobs.levels`."""
+    """Its arguments and results are indices of the candidate set; inside, a config is a row of `knobs.levels`."""
 
     def __init__(self, knobs: Knobs, starts: Sequence[int], random: np.random.Generator) -> None:
         self.times: dict[int, float] = {}
@@ -35,9 +35,6 @@ class FamilySearch:
 
     def record(self, index: int, time: float) -> None:
         self.times[index - self._first] = time
-
-    def is_new(self, index: int) -> bool:
-        return index - self._first not in self.times
 
     def is_exhausted(self) -> bool:
         return len(self.times) == len(self._levels)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tunegen.tuning.search.grid import Knobs
+from tunegen.tuning.search.candidates import Knobs
 
 OPTIMISM = 2.0
 """A config's promise is its predicted speed plus this many standard deviations."""
