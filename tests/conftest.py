@@ -30,6 +30,7 @@ def private_files(tmp_path, compile_cache, monkeypatch):
     monkeypatch.setenv("TUNEGEN_DB", os.fspath(tmp_path / "user.db"))
     monkeypatch.setenv("TUNEGEN_CACHE", os.fspath(compile_cache))
     monkeypatch.delenv("TUNEGEN_TABLE", raising=False)
+    monkeypatch.delenv("TUNEGEN_WORKLOAD", raising=False)
     yield
     if dispatch := sys.modules.get("tunegen.winners.dispatch"):
         dispatch.use_table(None)

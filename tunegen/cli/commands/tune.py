@@ -13,6 +13,7 @@ from tunegen.problems import Problem
 from tunegen.tuning.budget import Budget
 from tunegen.tuning.settings import TIMEOUT_SECONDS, Settings
 from tunegen.winners.database import check_database
+from tunegen.winners.workloads import read_workload
 
 _INTERRUPTED = 130
 
@@ -26,6 +27,7 @@ def command(
     dtype: options.Dtype = None,
     model: Annotated[str | None, Option(metavar="DIR", help="Tune every layer of this model, at every M.")] = None,
     tp: Annotated[int | None, Option(metavar="N", help="With --model: the tensor-parallel size. Else 1.")] = None,
+    workload: Annotated[str | None, Option(metavar="FILE", help="Tune what TUNEGEN_WORKLOAD noted there.")] = None,
     budget: Annotated[str | None, Option(metavar="N|TIME", help="For each problem: trials, or 90s, 5m, 1h.")] = None,
     refresh: Annotated[bool, Option("--refresh", help="Tune finished problems again.")] = False,
     templates: Annotated[
@@ -48,8 +50,13 @@ def command(
     tunegen tune --shape 16x10240x2560 --group-size 32
     tunegen tune --shape m=1..4096,n=4096,k=4096
     tunegen tune --model ./Llama-3.1-8B-AWQ --tp 2
+    tunegen tune --workload served.jsonl
     """
+    described = (model, shapes or None, op, format, group_size, zero_point, dtype)
     mistakes = {
+        "--workload names its problems, so it takes no --model, --shape, --op or option for a field": (
+            workload is not None and any(given is not None for given in described)
+        ),
         "--tp needs --model": tp is not None and model is None,
         "give --model or --shape, not both": model is not None and shapes,
         f"--model tunes {options.DEFAULT_OP}, so it takes no --op {op}": model and op not in (None, options.DEFAULT_OP),
@@ -62,7 +69,11 @@ def command(
     sweep = None if record is None else Destination(record, db).path
     limit = None if budget is None else Budget.read(budget)
     settings = Settings(limit, refresh, tuple(templates or ()), sweep, timeout)
-    if model is None:
+    if workload is not None:
+        problems, notes = read_workload(workload), []
+        if not problems:
+            raise InvalidValue(f"{workload} names no problem")
+    elif model is None:
         problems, notes = options.problems_from(shapes, op, format, group_size, zero_point, dtype), []
     else:
         from tunegen.checkpoints.plan import plan_model
