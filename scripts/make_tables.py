@@ -12,7 +12,7 @@ from tunegen.cli.tuning_output import Bar
 from tunegen.tuning.api import tune_here
 from tunegen.tuning.budget import Budget
 from tunegen.tuning.settings import Settings
-from tunegen.winners.dispatch import problem_of
+from tunegen.winners.freshness import problem_of
 from tunegen.winners.tables import dump_table, key_of, read_table
 
 

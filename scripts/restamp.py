@@ -10,19 +10,20 @@ from concurrent.futures import ThreadPoolExecutor
 from tunegen import TunegenError, files
 from tunegen.kernels.compiler import nvrtc_version
 from tunegen.kernels.hashes import compiler_of
-from tunegen.winners.freshness import problem_of, restamped, status_of
-from tunegen.winners.tables import dump_table, read_table
+from tunegen.winners.freshness import problem_text, restamped, status_of
+from tunegen.winners.sources import file_rows
+from tunegen.winners.tables import dump_table
 
 
 def restamp(path):
     """Returns the rows that it had to leave as they were."""
-    rows = read_table(path)
+    rows = list(file_rows(path).values())
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         stamped = list(threads.map(restamped, rows))
     files.write_atomically(path, dump_table(new or old for new, old in zip(stamped, rows, strict=True)).encode())
     left = [old for new, old in zip(stamped, rows, strict=True) if new is None]
     for row in left:
-        print(f"{path.name}: {status_of(row)}: {problem_of(row) or dict(row.problem)} ({row.template})")
+        print(f"{path.name}: {status_of(row)}: {problem_text(row)} ({row.template})")
     changed = sum(new not in (None, old) for new, old in zip(stamped, rows, strict=True))
     print(f"{path.name}: {len(rows) - len(left)} of {len(rows)} rows are fresh; {changed} were restamped")
     return left

@@ -32,5 +32,5 @@ def private_files(tmp_path, compile_cache, monkeypatch):
     monkeypatch.delenv("TUNEGEN_TABLE", raising=False)
     monkeypatch.delenv("TUNEGEN_WORKLOAD", raising=False)
     yield
-    if dispatch := sys.modules.get("tunegen.winners.dispatch"):
-        dispatch.use_table(None)
+    if catalog := sys.modules.get("tunegen.winners.catalog"):
+        catalog.use_table(None)

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tunegen.errors import TunegenError
-from tunegen.winners.dispatch import lookup, use_table
+from tunegen.winners.catalog import load_folder, lookup, use_table
 
 if TYPE_CHECKING:
     from tunegen.checkpoints import load_weight as load_weight
@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from tunegen.models.conversion import quantize_model as quantize_model
     from tunegen.models.layer import Linear as Linear
     from tunegen.models.loading import load_model as load_model
-    from tunegen.ops.folders import load_folder as load_folder
     from tunegen.problems import Flag as Flag
     from tunegen.problems import OneOf as OneOf
     from tunegen.problems import Op as Op
@@ -39,7 +38,6 @@ _MODULES = {
     "Weight": "weights.weight",
     "export": "exports",
     "linear": "runtime.linear",
-    "load_folder": "ops.folders",
     "load_model": "models.loading",
     "load_weight": "checkpoints",
     "mm": "runtime.mm",
@@ -50,7 +48,7 @@ _MODULES = {
     "tune": "tuning.api",
 }
 
-__all__ = ["TunegenError", "lookup", "use_table", *_MODULES]
+__all__ = ["TunegenError", "load_folder", "lookup", "use_table", *_MODULES]
 
 
 def __getattr__(name: str) -> Any:

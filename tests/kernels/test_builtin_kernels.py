@@ -13,8 +13,8 @@ from tunegen.kernels.compiler import CompileError, compile_cubin
 from tunegen.kernels.gpus import ARCHITECTURES, Gpu
 from tunegen.ops import OPS, families, families_of, get_op
 from tunegen.winners.defaults import default_config
-from tunegen.winners.dispatch import status_of
-from tunegen.winners.tables import read_table
+from tunegen.winners.freshness import status_of
+from tunegen.winners.sources import file_rows
 
 GPUS = [Gpu.of_architecture(arch) for arch in ARCHITECTURES]
 HOPPER = Gpu.of_architecture("sm_90a")
@@ -107,18 +107,18 @@ def test_a_small_batch_borrows_from_its_own_layer_before_any_other():
 
 def test_winners_that_a_release_stored_can_still_be_served():
     """They have every knob value that has won. Dropping one, or adding a knob, needs a way to keep them."""
-    winners = read_table(Path(__file__).parents[1] / "samples" / "winners_v1.json")
+    winners = file_rows(Path(__file__).parents[1] / "samples" / "winners_v1.json").values()
     assert winners
     assert [winner for winner in winners if status_of(winner) == "unusable"] == []
 
 
 def test_every_shipped_row_is_legal_fresh_and_compiles():
     jobs, stale = {}, []
-    for winner in (winner for path in sorted(SHIPPED_TABLES.glob("*.json")) for winner in read_table(path)):
+    for winner in (winner for path in sorted(SHIPPED_TABLES.glob("*.json")) for winner in file_rows(path).values()):
         problem = get_op(winner.op).problem(**winner.problem)
         kernel = families()[winner.template].render(problem, winner.gpu, winner.config)
         jobs[f"{problem} on {winner.gpu.name}"] = (kernel.source, winner.gpu.arch)
         if kernel.code_hash != winner.code_hash:
             stale.append(str(problem))
-    assert not stale, f"their kernels have changed, so tune these again: {stale}"
+    assert not stale, f"their kernels have changed, so run `make restamp`, and tune again what it names: {stale}"
     assert_all_compile(jobs)

@@ -14,7 +14,6 @@ import tunegen
 from tunegen.cli import main
 from tunegen.kernels.gpus import Gpu
 from tunegen.ops import OPS, families, folders, get_op
-from tunegen.winners import dispatch
 from tunegen.winners.tables import dump_table
 from tunegen.winners.winner import Winner
 
@@ -34,7 +33,7 @@ def loaded(*paths):
         for path in paths:
             tunegen.load_folder(path)
         yield
-    dispatch.use_table(None)
+    tunegen.use_table(None)
 
 
 def cuda_include():

@@ -7,7 +7,7 @@ from dataclasses import replace
 from tunegen.kernels.gpus import Gpu
 from tunegen.ops import families, get_op
 from tunegen.tuning.store import Store, Trial
-from tunegen.winners import dispatch
+from tunegen.winners.catalog import CATALOG
 from tunegen.winners.tables import dump_table
 from tunegen.winners.winner import Winner
 
@@ -54,13 +54,13 @@ def store(*rows, db=None):
     with Store(db) as opened:
         for row in rows:
             (opened.put_winner if isinstance(row, Winner) else opened.add_trial)(row)
-    dispatch.refresh()
+    CATALOG.refresh()
     return opened.path
 
 
 def table(path, *winners):
     path.write_text(dump_table(winners))
-    dispatch.refresh()
+    CATALOG.refresh()
     return path
 
 

@@ -15,9 +15,11 @@ import pytest
 from support.stored_rows import A100, H100, problem, python, snapshot, store, table, trial, winner
 
 from tunegen import TunegenError
+from tunegen.tuning.merging import merge
 from tunegen.tuning.schema import migrations
-from tunegen.tuning.store import Store, merge
-from tunegen.winners import database, dispatch
+from tunegen.tuning.store import Store
+from tunegen.winners import database
+from tunegen.winners.catalog import CATALOG
 
 pytestmark = pytest.mark.usefixtures("toy")
 
@@ -45,7 +47,7 @@ def test_a_winner_replaces_the_last_even_if_slower():
 def test_a_winner_that_readers_would_refuse_is_not_stored():
     with pytest.raises(TunegenError, match="time_us"):
         store(winner(time_us=float("inf")))
-    assert dispatch.visible_winners() == []
+    assert CATALOG.visible_winners() == []
 
 
 def test_readers_know_the_version_that_migrations_reach():
@@ -91,7 +93,7 @@ def test_damage_that_readers_never_reach_still_stops_a_writer(tmp_path):
 def test_a_row_spoilt_by_hand_is_named(tmp_path):
     spoil(tmp_path / "bad.db", "edited")
     with pytest.raises(TunegenError, match=r"bad\.db is damaged.*config"):
-        dispatch.visible_winners(tmp_path / "bad.db")
+        CATALOG.at(tmp_path / "bad.db").visible_winners()
 
 
 def obey_file_modes():
@@ -124,7 +126,7 @@ os.kill(os.getpid(), 9)
 """
     python(half_written, path)
     assert Path(f"{path}-journal").stat().st_size and path.stat().st_size > 200_000
-    assert dispatch.visible_winners() == [winner()]
+    assert CATALOG.visible_winners() == [winner()]
 
 
 WRITER = """
@@ -170,7 +172,7 @@ def test_merging_gives_one_result_in_any_order_and_a_second_time(tmp_path):
         assert merge([*order, target], target) == {"winners": 0, "trials": 0, "benchmarks": 0}
         results.add(repr(sql(target, "SELECT * FROM winners", "SELECT * FROM trials")))
     assert len(results) == 1
-    assert dispatch.visible_winners(target) in ([winner(op="rmsnorm"), best, either] for either in tie)
+    assert CATALOG.at(target).visible_winners() in ([winner(op="rmsnorm"), best, either] for either in tie)
     assert sql(target, "SELECT count(*) FROM trials") == [[(3,)]]
 
 

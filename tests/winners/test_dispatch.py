@@ -8,6 +8,8 @@ from tunegen.kernels import driver
 from tunegen.kernels.gpus import Gpu
 from tunegen.ops import families
 from tunegen.winners import dispatch
+from tunegen.winners.catalog import CATALOG
+from tunegen.winners.freshness import status_of
 
 pytestmark = pytest.mark.usefixtures("toy")
 
@@ -27,7 +29,7 @@ def test_the_table_shadows_the_database_which_shadows_what_is_shipped(tmp_path, 
     assert served() == ("exact", 4)
     tunegen.use_table(table(tmp_path / "given.json", winner(stages=1)))
     assert served() == ("exact", 1)
-    assert dispatch.visible_winners() == [winner(stages=1)]
+    assert CATALOG.visible_winners() == [winner(stages=1)]
     tunegen.use_table(None)
     assert served() == ("exact", 4)
 
@@ -61,8 +63,8 @@ def test_a_row_is_not_reported_as_tuned_for_another_problem_or_gpu(other):
 
 def test_a_name_with_another_sm_count_or_architecture_is_another_gpu():
     store(winner())
-    assert dispatch.choose(problem(), replace(H100, sms=66)).match == "nearest"
-    assert dispatch.choose(problem(), replace(H100, arch="sm_80")).match == "default"
+    assert CATALOG.choose(problem(), replace(H100, sms=66)).match == "nearest"
+    assert CATALOG.choose(problem(), replace(H100, arch="sm_80")).match == "default"
 
 
 @pytest.mark.parametrize("m", [1, 15, 17, 24, 33, 2001])
@@ -78,7 +80,7 @@ def test_nearest_prefers_this_gpu_and_then_the_least_distance():
     rows = [winner(problem(n=5120), stages=2), winner(problem(n=8192), stages=3), winner(gpu=H200, stages=4)]
     store(*rows, winner(gpu=A100))
     assert served() == ("nearest", 2)
-    assert list(dispatch.nearest_winners(problem(), H100)) == rows
+    assert list(CATALOG.nearest_winners(problem(), H100)) == rows
 
 
 def test_a_row_that_does_not_suit_the_problem_is_borrowed_last_and_only_from_nearby():
@@ -113,7 +115,7 @@ def test_changed_code_makes_a_row_stale_but_a_comment_or_a_compiler_does_not(toy
     assert served() == ("exact", 2)
     toy("x[0]", "x[1]")
     assert served() == ("stale", 2)
-    assert dispatch.is_stale(dispatch.visible_winners()[0])
+    assert status_of(CATALOG.visible_winners()[0]) == "stale"
 
 
 @pytest.mark.parametrize(
@@ -121,7 +123,7 @@ def test_changed_code_makes_a_row_stale_but_a_comment_or_a_compiler_does_not(toy
     [
         {"config": DEFAULT | {"UNPACK": "shift; trap()"}},
         {"config": DEFAULT | {"STAGES": True}},
-        {"config": {"TILE": 64}},
+        {"config": DEFAULT | {"WARPS": 4}},
         {"template": "../toy"},
     ],
 )
@@ -130,7 +132,7 @@ def test_an_unusable_row_is_passed_over_for_the_next(changes, shipped):
     assert served() == ("default", 1)
     table(shipped / "h100.json", winner(stages=3))
     assert served() == ("exact", 3)
-    assert dispatch.visible_winners() == [winner(stages=3)]
+    assert CATALOG.visible_winners() == [winner(stages=3)]
 
 
 def test_rows_of_other_ops_and_fields_are_kept_but_never_served():
@@ -138,7 +140,7 @@ def test_rows_of_other_ops_and_fields_are_kept_but_never_served():
     odd = [winner(op="rmsnorm"), *(winner(problem=fields | {"n": n}) for n in (0, -1, "wide"))]
     store(*odd)
     assert served() == ("default", 1)
-    assert [dispatch.status_of(row) for row in dispatch.visible_winners()] == ["unusable"] * 4
+    assert [status_of(row) for row in CATALOG.visible_winners()] == ["unusable"] * 4
 
 
 @pytest.mark.parametrize(
@@ -153,7 +155,7 @@ def test_rows_of_other_ops_and_fields_are_kept_but_never_served():
 )
 def test_a_gpu_is_found_by_name_part_model_or_architecture(text, gpu):
     store(winner(), winner(gpu=A100), winner(gpu=replace(H100, sms=66)))
-    assert dispatch.resolve_gpu(text) == gpu
+    assert CATALOG.resolve_gpu(text) == gpu
 
 
 @pytest.mark.parametrize(

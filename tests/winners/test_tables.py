@@ -6,7 +6,8 @@ import pytest
 from support.stored_rows import A100, H100, problem, table, winner
 
 from tunegen.errors import InvalidValue
-from tunegen.tuning.store import Store, merge
+from tunegen.tuning.merging import merge
+from tunegen.tuning.store import Store
 from tunegen.winners import tables
 from tunegen.winners.database import StoredWinners
 from tunegen.winners.tables import dump_table, read_table
@@ -47,14 +48,16 @@ def test_a_table_saved_by_an_editor_reads_the_same(encoding, tmp_path):
         ('"version": 1', '"version": 2', "version 2 table, newer"),
         ("tunegen-table", "other", "not a tunegen table"),
         ("\n]}", "", "damaged"),
-        ('"entries"', '"rows"', "no list of entries"),
-        ('"entries": [', '"entries": [7,', "entry 1 must be"),
-        ('"time_us": 6.0', '"time_us": NaN', "entry 1: time_us"),
+        ('"entries"', '"rows"', "missing required field `entries`"),
+        ('"entries": [', '"entries": [7,', "entry 1: expected `object`, got `int`"),
+        ('"time_us": 6.0', '"time_us": NaN', "damaged.*in line 2"),
+        ('"time_us": 6.0', '"time_us": -1', "entry 1: time_us: expected `float` > 0"),
+        ('"time_us": 6.0, ', "", "entry 1: object missing required field `time_us`"),
         ('"time_us": 6.0', '"time_us": "6"', "entry 1: time_us"),
         ('"TILE": 64', '"TILE": [64]', "entry 1: config"),
         ('"sms": 132', '"sms": 0', "entry 1: gpu"),
         ('"sm_90a"', '"sm_90a -I/"', "entry 1: gpu"),
-        ('"toy"', '"\\ud800"', "entry 1: template"),
+        ('"toy"', '"\\ud800"', "damaged.*in line 2"),
         ('"m": 32', '"m": 16', "entry 2: an earlier entry"),
     ],
 )
@@ -67,7 +70,7 @@ def test_a_faulty_table_is_refused_with_its_name_and_the_fault(old, new, cause, 
 
 def test_an_endless_file_is_refused(monkeypatch):
     monkeypatch.setattr(tables, "MOST_BYTES", 2**20)
-    with pytest.raises(InvalidValue, match="limit is 1 MiB"):
+    with pytest.raises(InvalidValue, match="limit of 1 MiB"):
         read_table("/dev/zero")
 
 

@@ -19,7 +19,7 @@ from tunegen.tuning.measuring import Failure
 from tunegen.tuning.measuring.timing import chained_and_spaced, floor_calls
 from tunegen.tuning.measuring.workload import Workload
 from tunegen.tuning.store import Store
-from tunegen.winners import dispatch
+from tunegen.winners.catalog import CATALOG
 from tunegen.winners.defaults import default_config
 
 
@@ -33,7 +33,7 @@ def bench(
     gpu = current_gpu()
     with Store(db) as store:
         for problem in problems:
-            comparison = Comparison(problem, dispatch.choose(problem, gpu, db))
+            comparison = Comparison(problem, CATALOG.at(db).choose(problem, gpu))
             _time_our_kernels(comparison, gpu)
             _time_peers(comparison, peers)
             for name, times in comparison.times.items():

@@ -11,10 +11,10 @@ from tunegen.cli.output import print_note
 from tunegen.errors import InvalidValue
 from tunegen.files import database_path
 from tunegen.ops import get_op
-from tunegen.ops.folders import load_folder
 from tunegen.problems import Problem
 from tunegen.problems.shapes import parse_shape
 from tunegen.tuning.search.choice import SAMPLERS
+from tunegen.winners.catalog import load_folder
 
 DEFAULT_OP = "w4a16"
 
@@ -23,6 +23,11 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Gpu = Annotated[
     str | None, Option("--gpu", metavar="NAME", help="A GPU's name, a part of one, or an architecture such as sm_86.")
 ]
+Gpus = Annotated[
+    list[str] | None,
+    Option("--gpu", metavar="NAME", help="Only this GPU, or all of an architecture such as sm_86. May be repeated."),
+]
+Mine = Annotated[bool, Option("--mine", help="Leave out the shipped winners.")]
 From = Annotated[list[Path] | None, Option("--from", metavar="DIR", help="A folder with your own op or family.")]
 Shape = Annotated[
     list[str] | None,

@@ -14,7 +14,7 @@ from tunegen.kernels.gpus import Gpu
 from tunegen.kernels.launch import ROWS
 from tunegen.ops import families
 from tunegen.problems import Problem, Size, Value
-from tunegen.winners import dispatch
+from tunegen.winners.catalog import CATALOG
 
 
 class Device(NamedTuple):
@@ -88,7 +88,7 @@ def build(selection: Selection, variants: Iterable[Mapping[str, Any]]) -> Bundle
 
 
 def _entry(problem: Problem, gpu: Gpu, selection: Selection) -> Entry:
-    choice = dispatch.choose(problem, gpu, selection.db)
+    choice = CATALOG.at(selection.db).choose(problem, gpu)
     return Entry(problem, gpu, families()[choice.template].render(problem, gpu, choice.config), choice.match)
 
 

@@ -11,7 +11,8 @@ from tunegen.kernels.driver import NoGpu
 from tunegen.kernels.gpus import Gpu
 from tunegen.ops import get_op
 from tunegen.problems import Problem
-from tunegen.winners import dispatch
+from tunegen.winners.catalog import CATALOG
+from tunegen.winners.freshness import problem_of
 from tunegen.winners.winner import Winner
 
 
@@ -47,7 +48,7 @@ class Selection:
         """What code must serve. A problem that was asked for is served as `lookup` would, with or without a row."""
         if self.problems:
             return [(problem, gpu) for gpu in self._gpus() for problem in self.problems]
-        rows = [(dispatch.problem_of(row), row) for row in self._rows()]
+        rows = [(problem_of(row), row) for row in self._rows()]
         for name in sorted({row.op for problem, row in rows if problem is None}):
             warnings.warn(f"winners of {name!r} are left out: load that op's folder with --from", stacklevel=1)
         return [(problem, row.gpu) for problem, row in rows if problem]
@@ -56,14 +57,14 @@ class Selection:
         """The one that was named; or those with winners for the op, and the current one if there is any."""
         gpus = set() if self.gpu else {row.gpu for row in self._rows()}
         try:
-            gpu = dispatch.resolve_gpu(self.gpu, self.db)
+            gpu = CATALOG.at(self.db).resolve_gpu(self.gpu)
         except NoGpu:
             if not gpus:
                 raise
             return sorted(gpus)
-        if self.gpu and not dispatch.visible_winners(self.db, self.gpu):
+        if self.gpu and not CATALOG.at(self.db).visible_winners(self.gpu):
             gpu = Gpu.of_architecture(gpu.arch)  # code knows a GPU by the driver's name for it, which only rows tell
         return sorted({*gpus, gpu})
 
     def _rows(self) -> list[Winner]:
-        return dispatch.visible_winners(self.db, self.gpu, self.op)
+        return CATALOG.at(self.db).visible_winners(self.gpu, self.op)

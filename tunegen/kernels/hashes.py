@@ -5,12 +5,16 @@ default, and then changes no hash until a template sets it.
 """
 
 import dataclasses
+import functools
 import hashlib
 import re
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from tunegen.files import cache_path
 from tunegen.kernels.launch import Launch
 
 # Comments and #line directives match outside the group, so `findall` gives them as empty strings.
@@ -31,21 +35,42 @@ _LARGEST_SCALAR = 8
 
 def code_hash(source: str, launch: Launch) -> str:
     """Changes with the code or the launch, but not with comments, spacing or trace marks."""
-    tokens = [token for token in _TOKEN.findall(source) if token]
-    return _digest(" ".join([*tokens, _spelled(launch)]))
+    return _with_launch(_hash_of_tokens(source), _spelled(launch))
+
+
+def cached_source(wanted_hash: str, launch: Launch) -> str | None:
+    """The source in the kernel cache that has this `code_hash` with this launch, if there is one."""
+    spelled = _spelled(launch)
+    with suppress(OSError, UnicodeError):  # a cache that cannot be read holds nothing
+        for path in cache_path().glob("*/kernel.cu"):
+            if _with_launch(_hash_of_file(path), spelled) == wanted_hash:
+                return path.read_bytes().decode()
+    return None
 
 
 def binary_hash(cubin: bytes, launch: Launch, nvrtc: str) -> str:
     """Changes with what executes, but not with names or unused code. It begins with its compiler's version."""
-    return f"{nvrtc}:{_digest(repr(sorted(_executed_parts(cubin))) + _spelled(launch))}"
+    parts = repr(sorted(_executed_parts(cubin))) + _spelled(launch)
+    return f"{nvrtc}:{hashlib.sha256(parts.encode()).hexdigest()[:16]}"
 
 
 def compiler_of(binary_hash: str) -> str:
     return binary_hash.partition(":")[0]
 
 
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+def _hash_of_tokens(source: str) -> Any:
+    return hashlib.sha256(" ".join(token for token in _TOKEN.findall(source) if token).encode())
+
+
+@functools.cache  # a file of the cache is named after its content
+def _hash_of_file(path: Path) -> Any:
+    return _hash_of_tokens(path.read_bytes().decode(errors="replace"))
+
+
+def _with_launch(begun: Any, spelled_launch: str) -> str:
+    whole = begun.copy()
+    whole.update(f" {spelled_launch}".encode())
+    return whole.hexdigest()[:16]
 
 
 def _spelled(value: Any) -> str:

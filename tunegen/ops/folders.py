@@ -1,6 +1,6 @@
 """Ops and families from a user's folder: `<family>.cu.j2`, `<family>.toml` and, for a new op, `op.py`."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -21,12 +21,10 @@ class _Contents(NamedTuple):
 
 
 _loaded: dict[Path, _Contents] = {}
-after_loading: list[Callable[[], None]] = []
-"""What must forget its choices when the families change."""
 
 
 def load_folder(path: StrPath) -> None:
-    """Add a folder's ops and families to the built-in ones. This runs its `op.py`. Load it again after an edit."""
+    """Users call `winners.catalog.load_folder`, which also forgets the choices that were made without the folder."""
     folder = Path(path).expanduser().resolve()
     if not folder.is_dir():
         raise InvalidValue(f"{path} is not a folder; `tunegen new NAME` makes one")
@@ -45,8 +43,6 @@ def load_folder(path: StrPath) -> None:
     OPS.update(ops)
     families().update(found)
     _loaded[folder] = _Contents(ops, found)
-    for forget in after_loading:
-        forget()
 
 
 def loaded_folders() -> list[Path]:

@@ -13,7 +13,7 @@ from tunegen.ops import get_op
 from tunegen.runtime.launcher import Launcher
 from tunegen.runtime.serving import ALIGNMENT, aligned, describe, served
 from tunegen.weights.weight import Weight, read_layout
-from tunegen.winners import dispatch
+from tunegen.winners.catalog import CATALOG
 
 _MOST_PREPARED = 4096
 
@@ -26,6 +26,10 @@ class _Prepared(NamedTuple):
     output_shape: tuple[int, ...]
 
 
+_changes: list[None] = []  # its length is in every key, so that what a weight remembers misses after a change
+CATALOG.on_change.append(lambda: _changes.append(None))
+
+
 def linear(x: Tensor, w: Weight, bias: Tensor | None = None) -> Tensor:
     """`x @ w.T + bias`, for `x` [..., K] in float16 or bfloat16. It works under torch.compile and in CUDA graphs."""
     if _needs_op(x, bias):
@@ -33,7 +37,7 @@ def linear(x: Tensor, w: Weight, bias: Tensor | None = None) -> Tensor:
         return _through_op(x, w.tensors, bias, w.layout_text)
     try:  # the types are checked only on a miss, and a wrong one misses with an AttributeError
         bias_kind = None if bias is None else (bias.shape, bias.dtype, bias.get_device())
-        key = (x.shape, x.dtype, x.get_device(), bias_kind, dispatch.generation)
+        key = (x.shape, x.dtype, x.get_device(), bias_kind, len(_changes))
         prepared, addresses = w.prepared[key]
     except (KeyError, AttributeError):
         _check_types(x, w, bias)
@@ -71,7 +75,7 @@ def _compute(
 ) -> Tensor:
     bias_kind = None if bias is None else (bias.shape, bias.dtype, bias.get_device())
     weight_kind = (layout, codes.get_device(), row_scales.dtype, order is None)
-    key = (x.shape, x.dtype, x.get_device(), bias_kind, dispatch.generation, weight_kind)
+    key = (x.shape, x.dtype, x.get_device(), bias_kind, len(_changes), weight_kind)
     if (prepared := _prepared.get(key)) is None:
         w = Weight(read_layout(layout), codes, groups, row_scales, order)
         if (prepared := _prepare(x, w, bias)) is None:

@@ -15,7 +15,7 @@ from tunegen.kernels.launch import ROWS
 from tunegen.ops import families, get_op
 from tunegen.problems import Op, Problem
 from tunegen.runtime.launcher import Launcher
-from tunegen.winners import dispatch
+from tunegen.winners.catalog import CATALOG
 
 ALIGNMENT = 16
 
@@ -34,16 +34,19 @@ def load(kernel: Kernel, problem: Problem, device: int) -> Launcher:
 
 def served(problem: Problem, device: int) -> Launcher:
     """The launcher of the kernel that `lookup` gives."""
-    return _served(problem, device, dispatch.generation)
+    return _served(problem, device)
 
 
 @functools.lru_cache(maxsize=4096)
-def _served(problem: Problem, device: int, generation: int) -> Launcher:
+def _served(problem: Problem, device: int) -> Launcher:
     if (bucketed := problem.bucketed()) != problem:
-        return _served(bucketed, device, generation)
+        return _served(bucketed, device)
     gpu = device_gpu(device)
-    choice = dispatch.choose(problem, gpu)
+    choice = CATALOG.choose(problem, gpu)
     return load(families()[choice.template].render(problem, gpu, choice.config), problem, device)
+
+
+CATALOG.on_change.append(_served.cache_clear)
 
 
 def _is_aligned(tensor: Tensor) -> bool:

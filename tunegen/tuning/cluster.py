@@ -11,7 +11,7 @@ from typing import Any
 from tunegen.errors import TunegenError
 from tunegen.files import StrPath, database_path
 from tunegen.kernels.gpus import Gpu
-from tunegen.ops.folders import load_folder, loaded_folders
+from tunegen.ops.folders import loaded_folders
 from tunegen.problems import Problem
 from tunegen.tuning.measuring import Measurer, workers
 from tunegen.tuning.measuring.gpu_measurer import on_current_device
@@ -19,7 +19,7 @@ from tunegen.tuning.ray_session import connected
 from tunegen.tuning.settings import Settings
 from tunegen.tuning.store import Store, Trial
 from tunegen.tuning.tuner import Outcome, Tuner
-from tunegen.winners import dispatch
+from tunegen.winners.catalog import CATALOG, load_folder
 
 Connect = Callable[[float, int], Measurer]
 """Makes a node's measurer, from the timeout and the cores that it may use."""
@@ -95,7 +95,7 @@ def _gather(ray: Any, tasks: dict[Any, _Task], store: Store) -> Iterator[Outcome
 def _keep(store: Store, outcome: Outcome, trials: list[Trial]) -> None:
     if outcome.winner and outcome.state != "skipped":
         store.put_winner(outcome.winner)
-        dispatch.refresh()
+        CATALOG.refresh()
     store.add_trial(*trials)
 
 

@@ -13,7 +13,7 @@ from tunegen.tuning.budget import neighbours
 from tunegen.tuning.candidate import Candidate
 from tunegen.tuning.measuring import Measurer, Status
 from tunegen.tuning.store import Store, Trial
-from tunegen.winners import dispatch
+from tunegen.winners.catalog import CATALOG
 from tunegen.winners.winner import Winner
 
 _FINALISTS_A_NEIGHBOUR = 3
@@ -84,7 +84,7 @@ class History:
             trials = self._store.trials(neighbour, self._gpu)
             finalists = [trial for trial in trials if trial.status == Status.FINAL and trial.run == trials[-1].run]
             yield from map(candidate_of, sorted(finalists, key=score)[:_FINALISTS_A_NEIGHBOUR])
-        nearest = dispatch.nearest_winners(problem, self._gpu, self._store.path)
+        nearest = CATALOG.at(self._store.path).nearest_winners(problem, self._gpu)
         yield from map(candidate_of, itertools.islice(nearest, _NEAREST_WINNERS))
         for name, family in families_of(problem.op).items():
             presets = sorted(family.space.presets, key=lambda preset: problem.distance(preset.near))

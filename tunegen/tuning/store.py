@@ -3,10 +3,12 @@
 It keeps SQLite's rollback journal. With a write-ahead log, a reader would have to create two files beside it.
 """
 
+import functools
 import json
 import os
 import sqlite3
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -25,15 +27,14 @@ from tunegen.winners.database import (
     BUSY_SECONDS,
     KEY_COLUMNS,
     WINNER_COLUMNS,
-    NotSqlite,
-    StoredWinners,
+    check_size,
     named_errors,
     reading,
     schema_version,
     winner_of_row,
 )
-from tunegen.winners.dispatch import is_stale
-from tunegen.winners.tables import Key, canonical, entry_of, key_of, read_table, row_key, winner_from
+from tunegen.winners.tables import Key, canonical, entry_of, key_of, row_key, winner_from
+from tunegen.winners.upgrading import newest_first, upgraded, upgraded_key
 from tunegen.winners.winner import Winner
 
 _AT_KEY = " AND ".join(f"{column} = ?" for column in KEY_COLUMNS)
@@ -66,7 +67,10 @@ def now() -> str:
 
 
 class Store:
-    """A database, open for writing from one thread. Each method has committed when it returns."""
+    """A database, open for writing from one thread. Each method has committed when it returns.
+
+    Rows are upgraded as they are read.
+    """
 
     def __init__(self, path: StrPath | None = None) -> None:
         self.path = database_path(path)
@@ -96,12 +100,17 @@ class Store:
 
     def trials(self, problem: Problem, gpu: Gpu) -> list[Trial]:
         """In the order they were measured."""
+        fields = problem.bucketed().fields
         with named_errors(self.path):
-            table = self._db.table("trials")
-            rows = list(table.rows_where(_AT_KEY, _key(problem, gpu), order_by="measured_at, run, number"))
-        for row in rows:
-            row.update(problem=json.loads(row["problem"]), gpu=gpu, config=json.loads(row["config"]))
-        return [Trial(*(row[name] for name in Trial.__annotations__)) for row in rows]
+            keys = self._spellings(_key(problem, gpu))
+            rows = [row for key in keys for row in self._db.table("trials").rows_where(_AT_KEY, key)]
+        try:
+            rows.sort(key=lambda row: (row["measured_at"], row["run"], row["number"]))
+            for row in rows:
+                row.update(problem=fields, gpu=gpu, config=dict(json.loads(row["config"])))
+        except (ValueError, TypeError) as error:
+            raise InvalidValue(f"{self.path} is damaged, in a row of trials: {error}") from None
+        return [upgraded(Trial(*(row[name] for name in Trial.__annotations__))) for row in rows]
 
     def winner(self, problem: Problem, gpu: Gpu) -> Winner | None:
         with named_errors(self.path):
@@ -111,6 +120,7 @@ class Store:
         winner_from(entry_of(winner), "a winner")  # a row that readers would refuse must not get in
         with self._transaction():
             self._db.table("winners").insert(_row(winner, key_of(winner)), replace=True)
+            check_size(self._db.conn, self.path)
 
     def add_benchmark(self, problem: Problem, gpu: Gpu, name: str, chained_us: float, spaced_us: float) -> None:
         """What `name`, such as a peer, took at this problem's own `m`."""
@@ -119,15 +129,18 @@ class Store:
         with self._transaction():
             self._db.table("benchmarks").insert(row | times, ignore=True)
 
-    def take(self, winners: Sequence[Winner], databases: Sequence[Path]) -> dict[str, int]:
-        """Take in the better winners, and the databases' trials and benchmarks, all or none."""
+    def take(
+        self, winners: Sequence[Winner], databases: Sequence[Path], rank: Callable[[Winner], Any]
+    ) -> dict[str, int]:
+        """Take in the winners that rank higher, and the databases' trials and benchmarks, all or none."""
         changed = dict.fromkeys(["winners", "trials", "benchmarks"], 0)
         with self._transaction():
             for winner in winners:
                 held = self._winner_at(key_of(winner))
-                if held is None or (held != winner and _standing(winner) < _standing(held)):
+                if held is None or (held != winner and rank(winner) > rank(held)):
                     self._db.table("winners").insert(_row(winner, key_of(winner)), replace=True)
                     changed["winners"] += 1
+            check_size(self._db.conn, self.path)
             for path in databases:
                 for table in ("trials", "benchmarks"):
                     changed[table] += self._copy(table, path)
@@ -139,8 +152,23 @@ class Store:
         return self._db.conn.executemany(insert, _rows_of(path, f"SELECT {', '.join(columns)} FROM {table}")).rowcount
 
     def _winner_at(self, key: Key) -> Winner | None:
-        rows = self._db.execute(f"SELECT {', '.join(WINNER_COLUMNS)} FROM winners WHERE {_AT_KEY}", key).fetchall()
-        return winner_of_row(rows[0], self.path) if rows else None
+        query = f"SELECT {', '.join(WINNER_COLUMNS)} FROM winners WHERE {_AT_KEY}"
+        rows = [row for spelling in self._spellings(key) for row in self._db.execute(query, spelling)]
+        return upgraded(winner_of_row(rows[0], self.path)) if rows else None
+
+    def _spellings(self, key: Key) -> list[Key]:
+        return [key, *newest_first(self._old_keys.get(key, ()))]
+
+    @functools.cached_property
+    def _old_keys(self) -> dict[Key, list[Key]]:
+        """For today's keys, those under which rows were stored before the op gained a field."""
+        columns, old_keys = ", ".join(KEY_COLUMNS), defaultdict(list)
+        query = f"SELECT {columns} FROM winners UNION SELECT DISTINCT {columns} FROM trials"
+        for stored in self._db.execute(query).fetchall():
+            key, _ = upgraded_key(stored)
+            if key != stored:
+                old_keys[key].append(stored)
+        return old_keys
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:
@@ -152,36 +180,6 @@ class Store:
                 self._db.commit()
             finally:
                 self._db.conn.rollback()
-
-
-def merge(sources: Sequence[StrPath], db: StrPath | None = None) -> dict[str, int]:
-    """Join databases and tables into `db`. Returns how many rows of each kind were added or replaced.
-
-    Winners are read first, so that a bad source creates no target, and once, so that a table may be a pipe.
-    """
-    paths = [Path(source).expanduser() for source in sources]
-    if missing := [path for path in paths if not path.exists()]:
-        raise InvalidValue(f"there is no database or table {missing[0]}")
-    databases = [path for path in paths if not path.is_fifo() and _is_ours(path)]
-    winners: list[Winner] = []
-    for path in paths:
-        winners += StoredWinners(path).values() if path in databases else read_table(path)
-    with Store(db) as store:
-        return store.take(winners, databases)
-
-
-def _standing(winner: Winner) -> tuple[bool, float, str]:
-    """A total order, best first, so that merges give one result in any order."""
-    return is_stale(winner), winner.time_us, canonical(entry_of(winner))
-
-
-def _is_ours(path: Path) -> bool:
-    """False for a file that may be a table. Another program's database is refused by name."""
-    try:
-        with reading(path) as connection:
-            return connection is not None
-    except NotSqlite:
-        return False
 
 
 def _rows_of(path: Path, query: str) -> Iterator[tuple[Any, ...]]:

@@ -18,7 +18,7 @@ from tunegen.tuning.measuring import Measurer
 from tunegen.tuning.recordings.sweeps import write_sweep
 from tunegen.tuning.settings import Settings
 from tunegen.tuning.store import Store, Trial
-from tunegen.winners import dispatch
+from tunegen.winners.catalog import CATALOG
 from tunegen.winners.defaults import default_config, nothing_legal
 from tunegen.winners.winner import Winner
 
@@ -120,7 +120,7 @@ class Tuner:
             return Outcome(problem, gpu, "failed", error=str(error) if named else f"{problem}: {error}")
         finally:
             threads.shutdown(wait=False, cancel_futures=True)  # after Ctrl-C, closing the measurer frees them
-        dispatch.refresh()
+        CATALOG.refresh()
         advice = "the winner is correct, but tune again with --refresh when the GPU is quiet"
         warning = f"the GPU was disturbed while {problem} was timed: {advice}" if disturbed else None
         return Outcome(problem, gpu, "kept" if candidate_of(winner) == stored else "tuned", winner, statuses, warning)

@@ -3,6 +3,7 @@
 import json
 import os
 import sqlite3
+import stat
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ from tunegen.winners.winner import Winner
 APPLICATION_ID = int.from_bytes(b"tgen")
 VERSION = 2
 BUSY_SECONDS = 120
+MOST_WINNERS = 250_000  # a reader holds them all
 
 KEY_COLUMNS = ("op", "problem", "gpu", "arch", "sms")
 WINNER_COLUMNS = (*KEY_COLUMNS, *(name for name in Winner.__annotations__ if name not in KEY_COLUMNS))
@@ -23,6 +25,10 @@ WINNER_COLUMNS = (*KEY_COLUMNS, *(name for name in Winner.__annotations__ if nam
 
 class NotSqlite(InvalidValue):
     """A file that does not even begin like a database."""
+
+
+class Unreadable(InvalidValue):
+    """A database that may well be there, but which this process cannot reach or open."""
 
 
 @contextmanager
@@ -37,6 +43,8 @@ def named_errors(path: Path) -> Iterator[None]:
             raise NotSqlite(f"{path} is damaged, or not a tunegen database") from None
         if kind.startswith(("SQLITE_CORRUPT", "SQLITE_ERROR")):
             raise InvalidValue(f"{path} is damaged: {error}") from None
+        if kind.startswith("SQLITE_CANTOPEN") and not os.access(path, os.R_OK):
+            raise Unreadable(f"cannot read the database {path}: permission denied") from None
         raise TunegenError(f"cannot use the database {path}: {error}") from None
 
 
@@ -55,11 +63,9 @@ def schema_version(connection: sqlite3.Connection, path: Path) -> int:
 @contextmanager
 def reading(path: Path) -> Iterator[sqlite3.Connection | None]:
     """A connection that sees one state of the database, or None if there is no database there yet."""
-    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises where a folder is closed to this user)
+    if not _exists(path):
         yield None
         return
-    if not path.is_file():
-        raise InvalidValue(f"{path} is not a file; a database's path looks like {path / 'tunegen.db'}")
     with named_errors(path):
         _recover(path)
         with closing(_connect(path, "mode=ro")) as connection:
@@ -71,6 +77,25 @@ def check_database(given: StrPath | None) -> None:
     """Refuse a foreign, newer or plainly damaged file at once, before any slow work."""
     with reading(database_path(given)):
         pass
+
+
+def check_size(connection: sqlite3.Connection, path: Path) -> None:
+    (count,) = connection.execute("SELECT count(*) FROM winners").fetchone()
+    if count > MOST_WINNERS:
+        raise InvalidValue(f"{path}: {count:,} winners are too many for one database; the limit is {MOST_WINNERS:,}")
+
+
+def _exists(path: Path) -> bool:
+    """A database in a closed folder must not pass for none. The file is not opened: closing it would drop its locks."""
+    try:
+        mode = path.stat().st_mode
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except OSError as error:
+        raise Unreadable(f"cannot read the database {path}: {str(error.strerror).lower()}") from None
+    if not stat.S_ISREG(mode):
+        raise InvalidValue(f"{path} is not a file; a database's path looks like {path / 'tunegen.db'}")
+    return True
 
 
 def _recover(path: Path) -> None:
@@ -96,7 +121,7 @@ def winner_of_row(row: tuple[Any, ...], path: Path) -> Winner:
     entry = dict(zip(WINNER_COLUMNS, row, strict=False))
     entry["gpu"] = {"name": entry["gpu"], "arch": entry["arch"], "sms": entry["sms"]}
     for name in ("problem", "config"):
-        with suppress(ValueError, TypeError):  # then it is refused below, by name
+        with suppress(ValueError, TypeError, RecursionError):  # then it is refused below, by name
             entry[name] = json.loads(entry[name])
     return winner_from(entry, f"{path} is damaged, in a row of winners")
 
@@ -106,12 +131,17 @@ class StoredWinners(Mapping[Key, Winner]):
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._rows: dict[Key, tuple[Any, ...]] = {}
         with reading(path) as connection:
-            rows = connection.execute("SELECT * FROM winners") if connection else []
-            self._rows = {row[: len(KEY_COLUMNS)]: row for row in rows}
+            if connection:
+                check_size(connection, path)
+                self._rows = {row[: len(KEY_COLUMNS)]: row for row in connection.execute("SELECT * FROM winners")}
 
     def __getitem__(self, key: Key) -> Winner:
         return winner_of_row(self._rows[key], self._path)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._rows
 
     def __iter__(self) -> Iterator[Key]:
         return iter(self._rows)

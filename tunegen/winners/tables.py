@@ -3,12 +3,14 @@
 import dataclasses
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
 
 from tunegen.errors import InvalidValue
-from tunegen.files import StrPath
+from tunegen.files import StrPath, decode_text, read_bytes
 from tunegen.kernels.gpus import Gpu
 from tunegen.winners.winner import Winner
 
@@ -19,6 +21,48 @@ Key = tuple[str, str, str, str, int]
 """What a winner is stored under: the op, the problem as canonical JSON, and the GPU's name, arch and SM count."""
 
 canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=dict).encode
+
+_Whole = Annotated[int, Meta(gt=-(2**63), le=2**63 - 1)]
+_Finite = Annotated[float, Meta(gt=-1e308, lt=1e308)]
+_Time = Annotated[float, Meta(gt=0, lt=1e12)]
+
+
+class _GpuEntry(Struct):
+    name: str
+    arch: Annotated[str, Meta(pattern=r"^sm_[0-9]{2,3}a?\Z")]
+    sms: Annotated[int, Meta(gt=0, lt=2**31)]
+
+
+class _WinnerEntry(Struct, kw_only=True):
+    """Each value's type and range: whoever wrote a row, it is only ever data."""
+
+    op: str
+    problem: dict[str, _Whole | str | bool]
+    gpu: _GpuEntry
+    template: str
+    config: dict[str, _Whole | _Finite | str | bool]
+    time_us: _Time
+    chained_us: _Time
+    spaced_us: _Time
+    default_us: _Time | None = None
+    floor_us: _Time | None = None
+    code_hash: str
+    nvrtc: str
+    driver: str
+    measured_at: str
+    binary_hash: str | None = None
+
+    def winner(self) -> Winner:
+        return Winner(**msgspec.structs.asdict(self) | {"gpu": Gpu(self.gpu.name, self.gpu.arch, self.gpu.sms)})
+
+
+class _Header(Struct):
+    format: str
+    version: int
+
+
+class _Table(Struct):
+    entries: list[_WinnerEntry]
 
 
 def row_key(op: str, fields: Mapping[str, Any], gpu: Gpu) -> Key:
@@ -54,77 +98,66 @@ def dump_table(winners: Iterable[Winner]) -> str:
 
 
 def read_table(path: StrPath) -> list[Winner]:
+    """The rows as they were written, not upgraded."""
     winners: dict[Key, Winner] = {}
-    for number, entry in enumerate(_entries(Path(path).expanduser()), 1):
-        winner = winner_from(entry, f"{path}, entry {number}")
+    for number, entry in enumerate(_entries(path), 1):
+        winner = entry.winner()
         if winners.setdefault(key_of(winner), winner) != winner:
             raise InvalidValue(f"{path}, entry {number}: an earlier entry has the same problem and GPU; delete one")
     return list(winners.values())
 
 
-def winner_from(entry: Any, place: str) -> Winner:
-    """Check each value's type and range: whoever wrote the row, it is only ever data."""
-    if not isinstance(entry, dict):
-        raise InvalidValue(f"{place} must be a JSON object, not {entry!r:.80}")
-    for name, (valid, expected) in _ENTRY.items():
-        if not valid(entry.get(name)):
-            raise InvalidValue(f"{place}: {name} must be {expected}, not {entry.get(name)!r:.80}")
-    gpu = Gpu(entry["gpu"]["name"], entry["gpu"]["arch"], entry["gpu"]["sms"])
-    values: dict[str, Any] = {name: entry.get(name) for name in _ENTRY} | {"gpu": gpu}
-    return Winner(**values)
-
-
-def _entries(path: Path) -> list[Any]:
+def winner_from(entry: Mapping[str, Any], place: str) -> Winner:
     try:
-        with path.open("rb") as file:
-            content = file.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise InvalidValue(f"cannot read the table {path}: {error.strerror}") from None
+        return msgspec.convert(entry, _WinnerEntry).winner()
+    except msgspec.ValidationError as error:
+        raise _invalid(place, error) from None
+
+
+def _entries(path: StrPath) -> list[_WinnerEntry]:
+    text = _text(path)
+    try:
+        _check_header(text, path)
+        return msgspec.json.decode(text, type=_Table).entries
+    except msgspec.ValidationError as error:
+        raise _invalid(str(path), error) from None
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InvalidValue(f"{path} is damaged, or not a tunegen table: {_with_line(error, text)}") from None
+
+
+def _text(path: StrPath) -> str:
+    content = read_bytes(path, MOST_BYTES)
     if content.startswith(b"SQLite format 3"):
         raise InvalidValue(f"{path} is a database, not a table; make a table of it with `tunegen export`")
-    if len(content) > MOST_BYTES:
-        raise InvalidValue(f"{path} is too large for a table; the limit is {MOST_BYTES >> 20} MiB")
     try:
-        table = json.loads(content)  # from bytes, so that a BOM and UTF-16 are understood
-    except (ValueError, RecursionError) as error:
+        return decode_text(content, errors="strict")
+    except UnicodeError as error:
         raise InvalidValue(f"{path} is damaged, or not a tunegen table: {error}") from None
-    if not isinstance(table, dict) or table.get("format") != FORMAT or type(table.get("version")) is not int:
+
+
+def _check_header(text: str, path: StrPath) -> None:
+    """Before the entries, which a newer version may lay out otherwise."""
+    try:
+        header = msgspec.json.decode(text, type=_Header)
+    except msgspec.ValidationError:
+        header = None
+    if header is None or header.format != FORMAT:
         raise InvalidValue(f"{path} is not a tunegen table; `tunegen export` writes one")
-    if table["version"] > VERSION:
-        raise InvalidValue(f"{path} is a version {table['version']} table, newer than {VERSION}; upgrade tunegen")
-    if not isinstance(table.get("entries"), list):
-        raise InvalidValue(f"{path} is damaged: it has no list of entries")
-    return table["entries"]
+    if header.version > VERSION:
+        raise InvalidValue(f"{path} is a version {header.version} table, newer than {VERSION}; upgrade tunegen")
 
 
-_SURROGATE, _ARCH = re.compile("[\ud800-\udfff]"), re.compile("sm_[0-9]{2,3}a?")
+def _invalid(place: str, error: msgspec.ValidationError) -> InvalidValue:
+    """msgspec ends with a path such as `$.entries[0].gpu.sms`; people count entries from 1."""
+    reason, _, path = str(error).partition(" - at `$.")
+    path = path.removesuffix("`")
+    if entry := re.match(r"entries\[([0-9]+)\]\.?", path):
+        place, path = f"{place}, entry {int(entry[1]) + 1}", path[entry.end() :]
+    return InvalidValue(": ".join(filter(None, [place, path.removesuffix("[...]"), reason[0].lower() + reason[1:]])))
 
 
-def _is_text(value: Any) -> bool:
-    return type(value) is str and (value.isascii() or not _SURROGATE.search(value))
+def _with_line(error: Exception, text: str) -> str:
+    def line(byte: re.Match[str]) -> str:
+        return "in line " + str(text.encode().count(b"\n", 0, int(byte[1])) + 1)
 
-
-def _is_time(value: Any) -> bool:
-    return type(value) in (int, float) and 0 < value < 1e12
-
-
-def _is_record(value: Any) -> bool:
-    return type(value) is dict and all(
-        _is_text(name) and (_is_text(v) or (isinstance(v, int) and abs(v) < 2**63)) for name, v in value.items()
-    )
-
-
-def _is_gpu(value: Any) -> bool:
-    if not _is_record(value) or [type(value.get(name)) for name in ("name", "arch", "sms")] != [str, str, int]:
-        return False
-    return bool(_ARCH.fullmatch(value["arch"])) and value["sms"] > 0
-
-
-_ENTRY: dict[str, tuple[Callable[[Any], bool], str]] = {
-    **dict.fromkeys(["op", "template", "code_hash", "nvrtc", "driver", "measured_at"], (_is_text, "text")),
-    **dict.fromkeys(["problem", "config"], (_is_record, "an object of whole numbers, text and booleans")),
-    **dict.fromkeys(["time_us", "chained_us", "spaced_us"], (_is_time, "a positive number")),
-    **dict.fromkeys(["default_us", "floor_us"], (lambda v: v is None or _is_time(v), "a positive number or null")),
-    "binary_hash": (lambda v: v is None or _is_text(v), "text or null"),
-    "gpu": (_is_gpu, "an object with a name, an arch such as sm_90a, and a count of sms"),
-}
+    return re.sub(r"\(byte ([0-9]+)\)", line, str(error))

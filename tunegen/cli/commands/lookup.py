@@ -1,8 +1,8 @@
 import dataclasses
 
 from tunegen.cli import options
-from tunegen.cli.output import knobs_text, print_json, print_table
-from tunegen.winners import dispatch
+from tunegen.cli.output import knobs_text, print_json, print_note, print_table
+from tunegen.winners.catalog import CATALOG
 
 
 def command(
@@ -26,8 +26,9 @@ def command(
     """
     options.load_folders(folders)
     problems = options.problems_from(shapes, op, format, group_size, zero_point, dtype)
-    device = dispatch.resolve_gpu(gpu, db)
-    choices = {problem: dispatch.choose(problem, device, db) for problem in problems}
+    catalog = CATALOG.at(db)
+    device = catalog.resolve_gpu(gpu)
+    choices = {problem: catalog.choose(problem, device) for problem in problems}
     if as_json:
         answers = [
             {"op": problem.op.name, "problem": problem.fields, "gpu": dataclasses.asdict(device), **choice._asdict()}
@@ -37,4 +38,6 @@ def command(
     else:
         rows = [[p, device.name, c.match, c.time_us, c.template, knobs_text(c.config)] for p, c in choices.items()]
         print_table(["problem", "gpu", "match", "µs", "template", "config"], rows)
+    if any(choice.match == "stale" for choice in choices.values()):
+        print_note("stale: the source has changed. `tunegen list` compiles it, and clears that if the binary has not.")
     options.note_missing(db)

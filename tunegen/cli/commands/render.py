@@ -13,7 +13,7 @@ from tunegen.kernels.space import Config, Space
 from tunegen.kernels.templating import Illegal
 from tunegen.ops import get_family
 from tunegen.problems import Problem, Value
-from tunegen.winners import dispatch
+from tunegen.winners.catalog import CATALOG
 
 
 def command(
@@ -55,7 +55,7 @@ def _target(gpu: str | None, db: Path | None) -> Gpu:
     from tunegen.kernels.driver import NoGpu
 
     try:
-        return dispatch.resolve_gpu(gpu, db)
+        return CATALOG.at(db).resolve_gpu(gpu)
     except NoGpu:
         return Gpu.of_architecture(ARCH_WITHOUT_A_GPU)
 
@@ -63,7 +63,7 @@ def _target(gpu: str | None, db: Path | None) -> Gpu:
 def _start(problem: Problem, gpu: Gpu, template: str | None, db: Path | None) -> tuple[Family, Config]:
     """The served kernel, or the default of the family asked for if that is another."""
     asked = None if template is None else get_family(problem.op, template)
-    choice = dispatch.choose(problem, gpu, db)
+    choice = CATALOG.at(db).choose(problem, gpu)
     family = asked or get_family(problem.op, choice.template)
     return family, choice.config if family.name == choice.template else family.space.default
 

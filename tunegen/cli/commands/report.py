@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -8,9 +7,9 @@ from tunegen.cli.output import print_json, print_note
 
 
 def command(
-    output: Annotated[Path, Option("--output", "-o", help="The page to write.")] = Path("report.html"),
+    output: Annotated[str, Option("--output", "-o", metavar="PATH", help="The page to write.")] = "report.html",
     op: options.OpFilter = None,
-    gpu: options.Gpu = None,
+    gpu: options.Gpus = None,
     folders: options.From = None,
     db: options.Db = None,
     as_json: Annotated[bool, Option("--json", help="Print the page's data, and write no page.")] = False,

@@ -1,6 +1,5 @@
 """What the report shows, as plain data."""
 
-import itertools
 import json
 import math
 import re
@@ -14,10 +13,13 @@ from tunegen.kernels.gpus import Gpu
 from tunegen.problems import Problem
 from tunegen.problems.op import ITEM_BYTES
 from tunegen.reports.page.searches import Attempt, Failures, knob_effects
-from tunegen.winners import dispatch
+from tunegen.winners.catalog import CATALOG
 from tunegen.winners.database import KEY_COLUMNS, reading
+from tunegen.winners.filters import GpuNames
+from tunegen.winners.freshness import problem_of, statuses_of
 from tunegen.winners.gpu_names import label
 from tunegen.winners.tables import Key, canonical, key_of
+from tunegen.winners.upgrading import upgraded_config, upgraded_key
 from tunegen.winners.winner import Winner, gain_over_default
 
 # NVIDIA's stated dense rates for 16-bit operands. The first pattern that fits a GPU's name counts.
@@ -25,18 +27,22 @@ _PEAK_TFLOPS = {"MIG": None, "H100 PCIe": 756, "H[12]00 NVL": 835, "H[12]00": 98
 _KEY = ", ".join(KEY_COLUMNS)
 
 
-def report_data(db: StrPath | None = None, gpu: str | None = None, op: str | None = None) -> dict[str, Any]:
+def report_data(db: StrPath | None = None, gpu: GpuNames = None, op: str | None = None) -> dict[str, Any]:
     """The winners are those that lookup sees. Trials and benchmarks come from the database alone."""
-    winners = {key_of(winner): _winner(winner) for winner in dispatch.visible_winners(db, gpu, op)}
-    wanted = dispatch.key_filter(db, gpu, op)
+    catalog = CATALOG.at(db)
+    visible, wanted = catalog.visible_winners(gpu, op), catalog.key_filter(gpu, op)
+    winners = {key_of(row): _winner(row, status) for row, status in zip(visible, statuses_of(visible), strict=True)}
     failures, trials = Failures(), 0
     path = database_path(db)
     try:
         with reading(path) as connection:
             searched = connection.execute(f"SELECT DISTINCT {_KEY} FROM trials").fetchall() if connection else []
             peers = _peers(connection) if connection else []
-        for key in filter(wanted, searched):
-            attempts = _attempts(key, db)
+        spellings = defaultdict(list)
+        for stored in filter(wanted, searched):
+            spellings[upgraded_key(stored)[0]].append(stored)
+        for key, stored_keys in spellings.items():
+            attempts = _attempts(stored_keys, db)
             trials += len(attempts)
             failures.add(attempts)
             if key in winners:
@@ -54,15 +60,15 @@ def report_data(db: StrPath | None = None, gpu: str | None = None, op: str | Non
     }
 
 
-def _winner(winner: Winner) -> dict[str, Any]:
-    problem = dispatch.problem_of(winner)
+def _winner(winner: Winner, status: str) -> dict[str, Any]:
+    problem = problem_of(winner)
     return {
         "problem": str(problem or f"{winner.op} {canonical(winner.problem)}"),
         "gpu": label(winner.gpu),
         **_place(key_of(winner)),
         "template": winner.template,
         "config": dict(winner.config),
-        "status": dispatch.status_of(winner),
+        "status": status,
         "time_us": winner.time_us,
         "default_us": winner.default_us,
         "gain": gain_over_default(winner),
@@ -104,16 +110,25 @@ def _place(key: Key) -> dict[str, Any]:
 def _peers(connection: sqlite3.Connection) -> list[dict[str, Any]]:
     """The latest score of each name on each problem."""
     rows = connection.execute(f"SELECT name, chained_us, spaced_us, {_KEY} FROM benchmarks ORDER BY measured_at")
-    latest = {(tuple(key), name): math.sqrt(chained_us * spaced_us) for name, chained_us, spaced_us, *key in rows}
+    latest = {}
+    for name, chained_us, spaced_us, *stored in rows:
+        key, _ = upgraded_key(tuple(stored))
+        latest[key, name] = math.sqrt(chained_us * spaced_us)
     return [_place(key) | {"name": name, "time_us": score} for (key, name), score in latest.items()]
 
 
-def _attempts(key: Key, db: StrPath | None) -> list[Attempt]:
+def _attempts(stored_keys: list[Key], db: StrPath | None) -> list[Attempt]:
     """One problem at a time, so that a large report never keeps a tuner from writing for long."""
-    query = f"SELECT {', '.join(Attempt._fields)} FROM trials WHERE ({_KEY}) = (?, ?, ?, ?, ?)"
+    (op, _, *gpu), problems = stored_keys[0], [key[1] for key in stored_keys]
+    query = f"""SELECT {", ".join(Attempt._fields)} FROM trials
+        WHERE (op, gpu, arch, sms) = (?, ?, ?, ?) AND problem IN ({", ".join("?" * len(problems))})
+        ORDER BY measured_at, run, number"""
     with reading(database_path(db)) as connection:
-        rows = connection.execute(f"{query} ORDER BY measured_at, run, number", key) if connection else []
-        return list(itertools.starmap(Attempt, rows))
+        rows = connection.execute(query, [op, *gpu, *problems]).fetchall() if connection else []
+    return [
+        Attempt(template, upgraded_config(op, template, json.loads(config)), *outcome)
+        for template, config, *outcome in rows
+    ]
 
 
 def _search(attempts: list[Attempt], template: str) -> dict[str, Any]:

@@ -1,12 +1,13 @@
 """What a search's trials say: which knobs mattered, and why candidates failed."""
 
-import json
 import re
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from statistics import fmean
 from typing import Any, NamedTuple
+
+from tunegen.kernels.space import Config
 
 MOST_CAUSES = 20
 
@@ -15,7 +16,7 @@ class Attempt(NamedTuple):
     """The columns of a trial that the report reads."""
 
     template: str
-    config: str
+    config: Config
     status: str
     reason: str | None
     time_us: float | None
@@ -23,10 +24,10 @@ class Attempt(NamedTuple):
 
 def knob_effects(attempts: Iterable[Attempt]) -> list[dict[str, Any]]:
     """For one family's trials, each knob that varied: the largest effect first, with its values' best times."""
-    latest = {attempt.config: attempt.time_us for attempt in attempts if attempt.time_us}
+    latest = {frozenset(attempt.config.items()): attempt.time_us for attempt in attempts if attempt.time_us}
     times: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for config, time_us in latest.items():
-        for knob, value in json.loads(config).items():
+        for knob, value in config:
             times[knob][str(value)].append(time_us)
     effects = [
         (_explained(by_value.values()), knob, {value: min(each) for value, each in by_value.items()})

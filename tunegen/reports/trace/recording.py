@@ -20,7 +20,7 @@ from tunegen.runtime.launcher import Launcher
 from tunegen.runtime.serving import load
 from tunegen.tuning.measuring.timing import Graph, chained_and_spaced
 from tunegen.tuning.measuring.workload import Workload
-from tunegen.winners import dispatch
+from tunegen.winners.catalog import CATALOG
 
 _CALIBRATION = r"""
 extern "C" __global__ void calibrate(long long* result) {
@@ -55,7 +55,7 @@ def trace(problem: Problem, marks: int | None = None, db: StrPath | None = None)
     """One call on cold inputs, the last of a run in which a small ordinary kernel follows each."""
     device = current_device()
     gpu, arch = device_gpu(device), device_arch(device)
-    choice = dispatch.choose(problem, gpu, db)
+    choice = CATALOG.at(db).choose(problem, gpu)
     family = families()[choice.template]
     traced = traced_kernel(family, problem, gpu, choice.config, marks)
     workload = Workload(problem, device)
