@@ -12,7 +12,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tunegen
 from tunegen import TunegenError
-from tunegen.models import layer as layer_module
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 CASE = sample("gptq", n=16, k=64, group=32, scattered=True)
@@ -119,10 +118,12 @@ def test_changing_dtype_leaves_the_packed_tensors_alone():
 
 def test_whatever_writes_packed_tensors_ends_in_a_synchronisation(layer, monkeypatch):
     settled = []
-    monkeypatch.setattr(layer_module, "synchronize", settled.append)
+    for module in ("tunegen.models.layer", "tunegen.weights.weight"):
+        monkeypatch.setattr(f"{module}.synchronize", settled.append)
     for change in (layer.cpu, lambda: copy.deepcopy(layer), lambda: layer.load_state_dict(layer.state_dict())):
+        settled.clear()
         change()
-        assert settled.pop() == torch.device("cpu") and not settled
+        assert set(settled) == {torch.device("cpu")}
 
 
 def test_the_module_follows_the_dtype_of_its_input(layer):

@@ -7,46 +7,62 @@ import torch
 from torch import Tensor, nn
 
 from tunegen.errors import InvalidValue
+from tunegen.models.layer_weight import LayerWeight
+from tunegen.ops import get_op
+from tunegen.problems import Problem
 from tunegen.runtime.linear import linear_of_tensors
 from tunegen.runtime.serving import describe
-from tunegen.weights.weight import SAVED_LAYOUT, Weight, from_state, read_layout, synchronize
+from tunegen.weights.formats import TENSOR_NAMES
+from tunegen.weights.weight import SAVED_LAYOUT, Weight, from_state, read_layout, restore, synchronize
 
-_PACKED = ("codes", "groups", "row_scales", "order")
 
+class Linear(nn.Linear):
+    """An `nn.Linear` with a packed weight. It copies `weight` and `bias`, since `load_state_dict` writes in place.
 
-class Linear(nn.Module):
-    """Stands in for `nn.Linear`. It copies `weight` and `bias`, since `load_state_dict` writes in place.
-
-    Changing the module's dtype changes only the bias. float32 activations are rounded to bfloat16 for the product.
+    Changing the module's dtype changes no packed tensor. float32 activations are rounded to bfloat16 for the product.
     """
 
     codes: Tensor
 
     def __init__(self, weight: Weight, bias: Tensor | None = None) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # nn.Linear's would allocate the dense weight
         if not isinstance(weight, Weight):
             raise InvalidValue(f"Linear takes a Weight, from quantize or load_weight, not {describe(weight)}")
         self.out_features, self.in_features = weight.shape
         is_vector = isinstance(bias, Tensor) and bias.is_floating_point() and bias.shape == (self.out_features,)
         if bias is not None and not is_vector:
             raise InvalidValue(f"bias must be [{self.out_features}] floats, not {describe(bias)}")
-        self.bias = None if bias is None else nn.Parameter(bias.detach().to(weight.device, copy=True), False)
+        own_bias = None if bias is None else nn.Parameter(bias.detach().to(weight.device, copy=True), False)
+        self.register_parameter("bias", own_bias)
         self._adopt(weight, weight.device)
+        self._dtype = self._likely_dtype()
 
     @property
-    def weight(self) -> Weight:
-        """A view of the module's packed tensors."""
-        return Weight(read_layout(self._layout), *self.buffers(recurse=False))
+    def weight(self) -> Weight:  # type: ignore[override]
+        """A view of the module's packed tensors. Its `dtype` is the module's, as a dense weight's would be."""
+        return LayerWeight(self._layout, self._buffers, self._dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor):
             raise InvalidValue(f"x must be a tensor, not {describe(x)}")
+        device_type = "cuda" if x.is_cuda else "cpu"
+        if torch.is_autocast_enabled(device_type) and x.is_floating_point():
+            x = x.to(torch.get_autocast_dtype(device_type))
         if x.dtype == torch.float32:
-            return self.forward(x.bfloat16()).float()
-        bias = self.bias
+            return self._product(x.bfloat16()).float()
+        return self._product(x)
+
+    def _product(self, x: Tensor) -> Tensor:
+        bias: Tensor | None = self.bias
         if bias is not None and bias.dtype != x.dtype:
-            bias = bias.to(x.dtype)  # type: ignore[assignment]
+            bias = bias.to(x.dtype)
         return linear_of_tensors(x, self._buffers, bias, self._layout)
+
+    def problems(self, dtype: torch.dtype | str) -> list[Problem]:
+        """What a call with one row of this 16-bit type poses, with its variants."""
+        layout = read_layout(self._layout)
+        variants = {"bias": self.bias is not None, "reordered": self._buffers["order"] is not None}
+        return [get_op(layout.kind.op).problem(m=1, dtype=dtype, **vars(layout), **variants)]
 
     def extra_repr(self) -> str:
         layout = read_layout(self._layout)
@@ -62,10 +78,16 @@ class Linear(nn.Module):
 
     def _adopt(self, weight: Weight, device: torch.device) -> None:
         self._layout = weight.layout_text
-        for name in _PACKED:
+        for name in TENSOR_NAMES:
             tensor = weight.tensors.get(name)
             self.register_buffer(name, None if tensor is None else tensor.detach().to(device, copy=True))
         synchronize(device)
+
+    def _likely_dtype(self) -> torch.dtype:
+        """The module's type, until `to` says otherwise."""
+        if self.bias is not None:
+            return self.bias.dtype
+        return torch.float16 if read_layout(self._layout).scale_type == "float16" else torch.bfloat16
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         packed = {id(buffer) for buffer in self.buffers(recurse=False)}
@@ -74,13 +96,16 @@ class Linear(nn.Module):
             result = fn(tensor)
             return tensor.to(result.device) if id(tensor) in packed and result.dtype != tensor.dtype else result
 
+        self._dtype = fn(self.codes.new_empty(0, dtype=self._dtype)).dtype
         super()._apply(keeping_packed_types, recurse)
         synchronize(self.codes.device)
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """The saved weight is checked whole before anything is written. Its format may differ from this one's."""
-        saved = {name: state_dict[prefix + name] for name in (*_PACKED, SAVED_LAYOUT) if prefix + name in state_dict}
+        saved = {
+            name: state_dict[prefix + name] for name in (*TENSOR_NAMES, SAVED_LAYOUT) if prefix + name in state_dict
+        }
         if saved:
             weight = from_state(saved)
             if weight.shape != (self.out_features, self.in_features):
@@ -92,6 +117,8 @@ class Linear(nn.Module):
         synchronize(self.codes.device)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        read_layout(state["_layout"])  # refuses a newer version
         super().__setstate__(state)
-        synchronize(self.codes.device)
+        weight = restore(self._layout, *self.buffers(recurse=False))
+        if weight.layout_text != self._layout:  # saved by an older version
+            self._adopt(weight, weight.device)
+        self._dtype = state.get("_dtype") or self._likely_dtype()
