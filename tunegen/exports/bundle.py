@@ -3,15 +3,15 @@
 import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from tunegen.errors import InvalidValue
 from tunegen.exports.selection import Selection
-from tunegen.kernels.compiler import cached_cubin, nvrtc_version
+from tunegen.kernels.compiler import cached_binary, nvrtc_version
 from tunegen.kernels.family import Kernel
 from tunegen.kernels.gpus import Gpu
-from tunegen.kernels.launch import ROWS
+from tunegen.kernels.launch import ROWS, Launch
 from tunegen.ops import families
 from tunegen.problems import Problem, Size, Value
 from tunegen.winners.catalog import CATALOG
@@ -36,6 +36,9 @@ class Entry:
     gpu: Gpu
     kernel: Kernel
     match: str
+
+    def with_launch(self, launch: Launch) -> "Entry":
+        return replace(self, kernel=replace(self.kernel, launch=launch))
 
     @property
     def rows(self) -> tuple[int, int]:
@@ -74,15 +77,14 @@ def build(selection: Selection, variants: Iterable[Mapping[str, Any]]) -> Bundle
     if not targets:
         raise InvalidValue("there are no winners to export; tune a problem, or name one with --shape")
     entries = [_entry(problem, gpu, selection) for problem, gpu in _with_variants(targets, variants)]
-    jobs = list(dict.fromkeys((entry.kernel.source, entry.gpu.arch) for entry in entries))
     version = nvrtc_version()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        compiled = dict(zip(jobs, pool.map(cached_cubin, *zip(*jobs, strict=True)), strict=True))
-    cubins = list(dict.fromkeys(compiled.values()))
+        binaries = list(pool.map(lambda entry: cached_binary(entry.kernel, entry.gpu.arch), entries))
+    cubins = list(dict.fromkeys(binary.cubin for binary in binaries))
     devices = list(dict.fromkeys(Device.of(entry.gpu) for entry in entries))
     indexed = [
-        (entry, devices.index(Device.of(entry.gpu)), cubins.index(compiled[entry.kernel.source, entry.gpu.arch]))
-        for entry in entries
+        (entry.with_launch(launch), devices.index(Device.of(entry.gpu)), cubins.index(cubin))
+        for entry, (cubin, launch) in zip(entries, binaries, strict=True)
     ]
     return Bundle(indexed, devices, cubins, version)
 

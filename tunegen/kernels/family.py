@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import jinja2
 
 from tunegen.errors import InvalidValue
 from tunegen.kernels import hashes
+from tunegen.kernels.compile_options import CompileOptions
 from tunegen.kernels.gpus import Gpu
 from tunegen.kernels.launch import ROWS, Launch, Pass, TensorMap
 from tunegen.kernels.origins import ORIGIN, with_line_directives
@@ -33,10 +34,11 @@ class Kernel:
     config: Config
     source: str
     launch: Launch
+    options: CompileOptions = field(default_factory=CompileOptions)
 
     @functools.cached_property
     def code_hash(self) -> str:
-        return hashes.code_hash(self.source, self.launch)
+        return hashes.code_hash(self.source + self.options.effect, self.launch)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +46,7 @@ class Family:
     name: str
     template_path: Path
     space: Space
+    options: CompileOptions = field(default_factory=CompileOptions)
 
     def render(self, problem: Problem, gpu: Gpu, config: Config, mark: Marker | None = None) -> Kernel:
         """Raises `Illegal`, with the template's reason, for a config that cannot run here."""
@@ -56,7 +59,8 @@ class Family:
         unmarked = re.sub(rf"^[ \t]*{_NO_MARK}({ORIGIN})?\n|{_NO_MARK}", "", str(module), flags=re.MULTILINE)
         source = with_line_directives(unmarked)
         self._check_names(launch, problem, source)
-        return Kernel(self.name, {knob: config[knob] for knob in self.space.knobs}, source.lstrip(), launch)
+        knobs = {knob: config[knob] for knob in self.space.knobs}
+        return Kernel(self.name, knobs, source.lstrip(), launch, self.options.with_headers(source))
 
     def is_legal(self, problem: Problem, gpu: Gpu, config: Config) -> bool:
         return not self.space.fault(config) and bool(self._verdict(_names(problem, gpu), config))

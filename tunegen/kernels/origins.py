@@ -32,11 +32,17 @@ class _Tagger(NodeTransformer):
         """A template may compute with this text, so it counts as part of the line that prints it."""
         return node
 
-    visit_Macro = visit_AssignBlock = visit_FilterBlock = visit_CallBlock = _untouched
+    def visit_Macro(self, node: nodes.Macro) -> nodes.Node:
+        """A macro that holds statements is code, with lines of its own."""
+        is_code = any(re.search(r"[;{}]$", text.data, re.MULTILINE) for text in node.find_all(nodes.TemplateData))
+        return self.generic_visit(node) if is_code else node
+
+    visit_AssignBlock = visit_FilterBlock = visit_CallBlock = _untouched
 
 
 def with_line_directives(tagged: str) -> str:
     """Take the tags off, and put a directive wherever the compiler's own count of lines would go wrong."""
+    tagged = re.sub(f"{ORIGIN}(?!\n)", "", tagged)  # a filter such as `trim` has taken these lines' ends
     *pieces, rest = re.split("\1([0-9]+) ([^\2]*)\2\n", tagged)
     lines: list[str] = []
     assumed = (0, "")  # where the compiler believes that the next line is from

@@ -6,6 +6,7 @@ from typing import NamedTuple, NoReturn
 
 from tunegen.errors import InvalidValue
 from tunegen.files import StrPath
+from tunegen.kernels import compile_options
 from tunegen.kernels.family import Family
 from tunegen.kernels.space import Space, line_of, read_space
 from tunegen.kernels.templating import environment, located_errors
@@ -65,11 +66,11 @@ def _read_families(folder: Path, ops: Mapping[str, Op], taken: Iterable[str]) ->
             raise InvalidValue(f"{template}: there is already a family {name!r}; rename both of its files")
         if not space_path.exists():
             raise InvalidValue(f"{template} needs its search space beside it, as {space_path.name}")
-        space = read_space(space_path)
+        space = read_space(space_path, compile_options.KEYS)
         _check_space(space, space_path, ops)
         with located_errors(template):
             environment(folder).get_template(template.name)
-        found[name] = Family(name, template, space)
+        found[name] = Family(name, template, space, compile_options.read_options(space, space_path, folder))
     return found
 
 

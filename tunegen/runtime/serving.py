@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tunegen.errors import InvalidValue
-from tunegen.kernels.compiler import cached_cubin
+from tunegen.kernels.compiler import cached_binary
 from tunegen.kernels.driver import device_arch, device_gpu
 from tunegen.kernels.family import Kernel
 from tunegen.kernels.launch import ROWS
@@ -19,16 +19,16 @@ from tunegen.winners.catalog import CATALOG
 
 ALIGNMENT = 16
 
-_loaded: dict[tuple[str, str, tuple[str, ...], int], Launcher] = {}  # never unloaded: a CUDA graph may hold one
+_loaded: dict[tuple, Launcher] = {}  # never unloaded: a CUDA graph may hold one
 
 
 def load(kernel: Kernel, problem: Problem, device: int) -> Launcher:
     """A launcher that takes the addresses of `problem.tensors`."""
     names = tuple(problem.tensors)
-    key = (kernel.source, repr(kernel.launch), names, device)
+    key = (kernel.source, kernel.options, repr(kernel.launch), names, device)
     if key not in _loaded:
-        cubin = cached_cubin(kernel.source, device_arch(device))
-        _loaded.setdefault(key, Launcher(cubin, kernel.launch, names, device))
+        cubin, launch = cached_binary(kernel, device_arch(device))
+        _loaded.setdefault(key, Launcher(cubin, launch, names, device))
     return _loaded[key]
 
 

@@ -127,6 +127,6 @@ def _measured_binary(winner: Winner, kernel: Kernel) -> str | None:
 
 
 def _binary_hash(kernel: Kernel, arch: str) -> str:
-    from tunegen.kernels.compiler import cached_cubin, nvrtc_version
+    from tunegen.kernels.compiler import cached_binary, nvrtc_version
 
-    return hashes.binary_hash(cached_cubin(kernel.source, arch), kernel.launch, nvrtc_version())
+    return hashes.binary_hash(*cached_binary(kernel, arch), nvrtc_version())

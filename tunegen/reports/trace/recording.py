@@ -8,7 +8,7 @@ import torch
 from cuda.bindings import driver
 
 from tunegen.files import StrPath
-from tunegen.kernels.compiler import cached_cubin
+from tunegen.kernels.compiler import cached_binary, cached_cubin
 from tunegen.kernels.driver import check, current_device, device_arch, device_gpu, on_device
 from tunegen.kernels.launch import Launch, Pass
 from tunegen.ops import families
@@ -60,7 +60,7 @@ def trace(problem: Problem, marks: int | None = None, db: StrPath | None = None)
     traced = traced_kernel(family, problem, gpu, choice.config, marks)
     workload = Workload(problem, device)
     plain = load(family.render(problem, gpu, choice.config), problem, device)
-    recording = Launcher(cached_cubin(traced.kernel.source, arch), traced.kernel.launch, list(problem.tensors), device)
+    recording = Launcher(*cached_binary(traced.kernel, arch), list(problem.tensors), device)
     calibration = Launch((Pass("calibrate", ("result",), (1, 1, 1), threads=1),), {})
     calibrate = Launcher(cached_cubin(_CALIBRATION, arch), calibration, ["result"], device)
     counts = torch.zeros(3, dtype=torch.int64, device=device)

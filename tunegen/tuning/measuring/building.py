@@ -3,11 +3,9 @@
 import math
 import os
 from pathlib import Path
-from typing import NamedTuple
 
-from tunegen.kernels.compiler import CompileError, cached_cubin, compile_cubin
+from tunegen.kernels.compiler import Binary, CompileError, cached_binary, compile_kernel
 from tunegen.kernels.gpus import Gpu
-from tunegen.kernels.launch import Launch
 from tunegen.kernels.space import Config
 from tunegen.kernels.templating import Illegal
 from tunegen.ops import families, families_of
@@ -17,11 +15,6 @@ from tunegen.tuning.measuring.workers import time_limit
 
 _COMPILE_SECONDS = 120
 _LONGEST_LOG = 2000
-
-
-class Binary(NamedTuple):
-    cubin: bytes
-    launch: Launch
 
 
 def usable_cores() -> int:
@@ -52,12 +45,11 @@ def build(problem: Problem, gpu: Gpu, name: str, config: Config, arch: str) -> t
     kernel = families()[name].render(problem, gpu, config)
     try:
         with time_limit(_COMPILE_SECONDS):
-            cubin, _ = compile_cubin(kernel.source, arch)
+            return kernel.code_hash, compile_kernel(kernel, arch)
     except CompileError as error:
         return kernel.code_hash, Failure(Status.COMPILE_ERROR, str(error)[:_LONGEST_LOG])
-    return kernel.code_hash, Binary(cubin, kernel.launch)
 
 
 def fill_cache(problem: Problem, gpu: Gpu, name: str, config: Config, arch: str) -> None:
     """So that the first call that this kernel serves need not compile it."""
-    cached_cubin(families()[name].render(problem, gpu, config).source, arch)
+    cached_binary(families()[name].render(problem, gpu, config), arch)
