@@ -129,10 +129,7 @@ def _text(path: StrPath) -> str:
     content = read_bytes(path, MOST_BYTES)
     if content.startswith(b"SQLite format 3"):
         raise InvalidValue(f"{path} is a database, not a table; make a table of it with `tunegen export`")
-    try:
-        return decode_text(content, errors="strict")
-    except UnicodeError as error:
-        raise InvalidValue(f"{path} is damaged, or not a tunegen table: {error}") from None
+    return decode_text(content)
 
 
 def _check_header(text: str, path: StrPath) -> None:
