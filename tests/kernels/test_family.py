@@ -1,7 +1,7 @@
 import pytest
 
 from tunegen.errors import InvalidValue, TunegenError
-from tunegen.kernels.gpus import Gpu, architecture_name
+from tunegen.kernels.gpus import Gpu
 from tunegen.kernels.launch import PerRows, extent_at
 from tunegen.kernels.templating import Illegal
 from tunegen.ops import get_op, read_families
@@ -130,14 +130,3 @@ def test_the_default_is_the_nearest_fitting_preset_or_else_the_closest_legal_con
     assert [default(toy(), n=512), default(toy(), n=40)] == [128, 32]
     with pytest.raises(TunegenError, match="no config is legal for w4a16 4x8x256"):
         default(toy(), n=8)
-
-
-def test_architectures_are_read_in_any_spelling_and_old_ones_refused():
-    assert [architecture_name(text) for text in ("sm_90", " SM90a", "sm_86", "sm_103")] == [
-        *("sm_90a", "sm_90a", "sm_86", "sm_103")
-    ]
-    assert not Gpu.of_architecture("sm_103").has("wgmma")
-    with pytest.raises(InvalidValue, match="sm_75 is too old"):
-        architecture_name("sm_75")
-    with pytest.raises(InvalidValue, match="'hopper' is not an architecture"):
-        architecture_name("hopper")

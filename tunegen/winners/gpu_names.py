@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from tunegen.errors import InvalidValue
 from tunegen.kernels.gpus import Gpu
+from tunegen.names import canonical_name
 
 # A GPU that has no winners yet is still served, if its name tells its architecture. Old ones are refused.
 _MODELS = {
@@ -13,10 +14,14 @@ _MODELS = {
     "sm_75": r"t4|(rtx)?20[6-8]0(ti)?",
     "sm_80": r"a100|a800|a30",
     "sm_86": r"a2|a10g?|a16|a40|a[2-6][05]00|(rtx)?30[5-9]0(ti)?",
-    "sm_89": r"l4|l20|l40s?|ada|(rtx)?40[5-9]0(ti)?",
+    "sm_87": r"orin",
+    "sm_89": r"l4|l20|l40s?|ada|(rtx)?40[5-9]0(ti|d)?",
     "sm_90a": r"h20|h100|g?h200|h800",
     "sm_100a": r"b100|g?b200",
-    "sm_120a": r"(rtx)?50[5-9]0(ti)?",
+    "sm_103a": r"g?b300",
+    "sm_110a": r"thor",
+    "sm_120a": r"(rtx)?50[5-9]0(ti|d)?|(rtx ?)?pro ?[1-6]?[05]00d?",
+    "sm_121a": r"gb10|(dgx ?)?spark",
 }
 
 
@@ -27,7 +32,7 @@ def label(gpu: Gpu) -> str:
 
 def find_gpu(text: str, known: Collection[Gpu]) -> Gpu:
     """Whole words count before parts of words, so that A10 is never taken for an A100."""
-    if re.fullmatch(r"sm_?[0-9]+[a-z]?", text.strip().lower()):
+    if re.fullmatch(r"sm_?[0-9]+[a-z]?", canonical_name(text)):
         return Gpu.of_architecture(text)
     if re.fullmatch(r"(cuda:?)?[0-9]{1,2}|cuda", text.strip().lower()):  # or 0 would be a part of H100
         raise InvalidValue(f"{text!r} is a device, not a kind of GPU; give one such as H100 or sm_90, or none for this")
@@ -48,7 +53,8 @@ def find_gpu(text: str, known: Collection[Gpu]) -> Gpu:
 
 
 def _by_model(text: str) -> list[Gpu]:
-    archs = [arch for arch, models in _MODELS.items() if any(re.fullmatch(models, word) for word in _words(text))]
+    name = " ".join(_words(text))
+    archs = [arch for arch, models in _MODELS.items() if re.search(rf"\b({models})\b", name)]
     return [Gpu(text.strip(), arch, Gpu.of_architecture(arch).sms) for arch in archs]
 
 
