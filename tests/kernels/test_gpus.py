@@ -1,5 +1,7 @@
 import pytest
+from support.stored_rows import store, table, winner
 
+import tunegen
 from tunegen.errors import InvalidValue
 from tunegen.kernels import gpus
 from tunegen.kernels.gpus import Gpu, architecture_name
@@ -61,3 +63,12 @@ def test_a_gpu_that_only_the_compiler_knows_gets_the_features_of_its_age(monkeyp
 )
 def test_a_gpu_without_winners_is_known_by_its_name(name, arch):
     assert find_gpu(name, [Gpu("NVIDIA H100 80GB HBM3", "sm_90a", 132)]).arch == arch
+
+
+def test_a_winner_stored_as_sm_103_is_served_to_that_gpu(toy, tmp_path):
+    row = winner(gpu=Gpu("NVIDIA B300", "sm_103", 148), stages=3)
+    tunegen.use_table(table(tmp_path / "table.json", row))
+    assert tunegen.lookup(gpu="sm_103", **row.problem).config == row.config
+    tunegen.use_table(None)
+    store(row)
+    assert tunegen.lookup(gpu="B300", **row.problem)[1:] == (row.config, row.time_us, "exact")

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from tunegen.errors import InvalidValue
+from tunegen.kernels.gpus import current_name
 from tunegen.kernels.space import Config
 from tunegen.ops import OPS, families
 from tunegen.problems import Value
@@ -26,7 +27,8 @@ _parse_fields = msgspec.json.Decoder(dict[str, Value]).decode
 def upgraded(row: Row) -> Row:
     """A row whose op or family is not loaded stays as it is."""
     fields, config = upgraded_fields(row.op, row.problem), upgraded_config(row.op, row.template, row.config)
-    return dataclasses.replace(row, problem=fields, config=config)
+    gpu = dataclasses.replace(row.gpu, arch=current_name(row.gpu.arch))
+    return dataclasses.replace(row, problem=fields, config=config, gpu=gpu)
 
 
 def upgraded_fields(op_name: str, fields: Fields) -> Fields:
@@ -49,8 +51,11 @@ def upgraded_key(stored: Key) -> tuple[Key, Fields]:
         fields = _parse_fields(stored[1])
     except (ValueError, TypeError):
         return stored, {}
-    complete = upgraded_fields(stored[0], fields)
-    return stored if complete is fields else (stored[0], canonical(complete), *stored[2:]), complete
+    op, _, name, arch, sms = stored
+    complete = upgraded_fields(op, fields)
+    if complete is fields and current_name(arch) == arch:
+        return stored, fields
+    return (op, canonical(complete), name, current_name(arch), sms), complete
 
 
 def newest_first(spellings: Iterable[Key]) -> list[Key]:
