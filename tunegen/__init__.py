@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tunegen.problems import Flag as Flag
     from tunegen.problems import OneOf as OneOf
     from tunegen.problems import Op as Op
+    from tunegen.problems import Scalar as Scalar
     from tunegen.problems import Size as Size
     from tunegen.problems import Spec as Spec
     from tunegen.runtime.gemv import nvfp4_gemv as nvfp4_gemv
@@ -33,6 +34,7 @@ _MODULES = {
     "Linear": "models.layer",
     "OneOf": "problems",
     "Op": "problems",
+    "Scalar": "problems",
     "Size": "problems",
     "Spec": "problems",
     "Weight": "weights.weight",

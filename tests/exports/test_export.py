@@ -151,8 +151,9 @@ def test_the_module_finds_the_winners_code_launch_and_shapes(winners, tmp_path, 
         entry = module["ENTRIES"][module["find"]("staged", device(gpu), {"m": m, "n": 32, **variant})]
         assert repr(entry.launch) == repr(kernel.launch)
         assert module["_cubin"](entry) == cached_cubin(kernel.source, gpu.arch)
-        specs = [(tuple(module["extent_at"](n, m) for n in shape), dtype) for shape, dtype in entry.tensors.values()]
-        assert list(zip(entry.tensors, specs, strict=True)) == list(problem.tensors.items())
+        tensors = entry.inputs | entry.outputs
+        specs = [(tuple(module["extent_at"](n, m) for n in shape), dtype) for shape, dtype in tensors.values()]
+        assert list(zip(tensors, specs, strict=True)) == list(problem.tensors.items())
 
 
 @pytest.mark.parametrize("fields", [{"m": 5, "n": 32}, {"m": 1}, {"m": 1, "n": 32, "double": True}, {"m": 1, "k": 32}])

@@ -15,6 +15,7 @@ from support.authors import (
     STAGED,
     STAGED_THREADS,
     SUPPORT,
+    WIDE,
     gxx,
     loaded,
     serve_staged_winners,
@@ -45,6 +46,16 @@ extern "C" int staged(int m, int n, int doubled, int shifted, int x, int shift, 
 }
 """
 
+WIDE_CALLER = """
+#include "wide.hpp"
+extern "C" int wide(int m, int with_factor) {
+  tunegen::wide::Tensors tensors;
+  tensors.x = 1024, tensors.totals = 2048, tensors.places = 4096;
+  if (with_factor) tensors.factor = 1.5f;
+  return tunegen::wide::run({m, 6}, tensors, CUstream(77), 8192);
+}
+"""
+
 PACKER = """
 #include "kernels.hpp"
 static tunegen::w4a16::Packed packed;
@@ -69,24 +80,26 @@ extern "C" int same(int which, const void* bytes, int count) {
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Two exports, one of a user's op from a table of its own."""
+    """Three exports, one of them of a user's op from a table of its own."""
     folder = tmp_path_factory.mktemp("cpp")
-    with loaded(STAGED), pytest.MonkeyPatch.context() as patch:
+    with loaded(STAGED, WIDE), pytest.MonkeyPatch.context() as patch:
         patch.setenv("TUNEGEN_CACHE", str(folder / "cache"))
         patch.delenv("TUNEGEN_TABLE", raising=False)
         db = folder / "none.db"
         serve_staged_winners(folder / "table.json")
         tunegen.export(folder / "staged.hpp", op="staged", variants=[{"shifted": True}], db=db)
         tunegen.export(folder / "kernels.hpp", problems=[{"m": 1, "n": 64, "k": 128}], gpu="sm_90a", db=db)
+        tunegen.export(folder / "wide.hpp", op="wide", problems=[{"m": 64, "n": 6}], gpu="sm_86", db=db)
     return folder
 
 
 @pytest.fixture(scope="module")
 def library(folder):
-    """Both headers in one program."""
+    """All the headers in one program."""
     (folder / "staged.cpp").write_text(STAGED_CALLER)
     (folder / "packer.cpp").write_text(PACKER)
-    sources = ["staged.cpp", "packer.cpp", SUPPORT / "fake_driver.cpp"]
+    (folder / "wide.cpp").write_text(WIDE_CALLER)
+    sources = ["staged.cpp", "wide.cpp", "packer.cpp", SUPPORT / "fake_driver.cpp"]
     gxx(folder, "-shared", "-fPIC", "-Wl,-Bsymbolic", *sources, "-oall.so")
     library = ctypes.CDLL(str(folder / "all.so"))
     library.fake_events.restype = ctypes.c_char_p
@@ -112,7 +125,8 @@ def described(each, m, addresses):
         return [addresses[arg.tensor], arg.item_bytes, shape, list(arg.pitches), list(arg.box), arg.swizzle]
 
     grid = [extent_at(size, m) for size in each.grid]
-    return vars(each) | {"args": list(map(argument, each.args)), "grid": grid, "stream": STREAM}
+    same = {name: getattr(each, name) for name in ("entry", "shared_bytes", "cluster", "dependent")}
+    return same | {"args": list(map(argument, each.args)), "grid": grid, "block": list(each.block), "stream": STREAM}
 
 
 @pytest.mark.parametrize("shifted", [False, True])
@@ -154,6 +168,19 @@ def test_the_header_carries_out_the_winners_launch(library, gpu, m, shifted):
 def test_what_is_not_covered_is_an_error_and_launches_nothing(library, gpu, arguments, error):
     use_gpu(library, gpu)
     assert call(library, **arguments) == (getattr(CUresult, f"CUDA_ERROR_{error}"), [])
+
+
+def test_the_header_passes_scalars_and_numbers_and_clears_what_is_zeroed(library):
+    use_gpu(library, OTHER_GPU)
+    library.fake_signature(b"wide", b"pfpipppipif")
+    assert CUresult(library.wide(100, False)) == CUresult.CUDA_ERROR_INVALID_VALUE
+    assert not library.fake_events()
+    assert library.wide(2**30, True) == 0
+    clear_visits, clear_totals, _, launch = map(json.loads, library.fake_events().splitlines())
+    assert clear_visits == {"set": 8192, "to": 0, "bytes": 2**32 + 4, "stream": STREAM}
+    assert clear_totals == {"set": 2048, "to": 0, "bytes": 2**32, "stream": STREAM}
+    assert launch["args"] == [1024, 1.5, 2048, -3, 4096, 2**40, 8192, 2**30, 6 * 2**30, 6, 0.5]
+    assert (launch["grid"], launch["block"]) == ([9, 1, 1], [16, 4, 2])
 
 
 def test_no_rows_is_no_work(library):

@@ -124,3 +124,19 @@ def test_the_default_tolerance_is_exact_for_integers_and_allows_a_subnormal_resu
     assert not rounding_tolerance(torch.tensor([10**6], dtype=torch.float64), "int32").any()
     tiny = torch.tensor([1e-7, 2.1e-7], dtype=torch.float64)
     assert ((tiny.half() - tiny).abs() <= rounding_tolerance(tiny, "float16")).all()
+
+
+@pytest.mark.parametrize(
+    ("problem", "changes"),
+    [
+        (
+            W4A16.problem(m=1, n=64, k=128),
+            [{"scale_type": "float16", "bias": True}, {"scale_type": "float32", "reordered": True}],
+        ),
+        (W4A16.problem(m=1, n=64, k=128, format="nvfp4"), [{"bias": True}, {"reordered": True}]),
+        (GEMV.problem(m=128, k=256), [{"b_rows": 1}]),
+    ],
+)
+def test_two_problems_hold_every_other_variant(problem, changes):
+    assert [dict({*other.values} - {*problem.values}) for other in problem.other_variants()] == changes
+    assert all(other.without_variants() == problem for other in problem.other_variants())

@@ -20,6 +20,7 @@ from tunegen.winners.winner import Winner
 SUPPORT = Path(__file__).parent
 EXAMPLES = SUPPORT.parents[1] / "examples"
 STAGED = SUPPORT.parent / "folders" / "staged"
+WIDE = SUPPORT.parent / "folders" / "wide"
 
 ODD_GPU = Gpu('H"100 */ ??/ \\ é\n#error @HASH@ {{ x }} """\\', "sm_90a", 132)
 OTHER_GPU = Gpu("NVIDIA A10", "sm_86", 72)

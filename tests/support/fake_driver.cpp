@@ -36,7 +36,7 @@ void fake_context(const char* name, int capability, int sms) {
   gpu_name = name, gpu_capability = capability, gpu_sms = sms, ++context_id;
 }
 
-// A letter for each parameter: i for an int, p for a pointer, t for a tensor map.
+// A letter for each parameter: i for an int, f for a float, p for a pointer or an int64, t for a tensor map.
 void fake_signature(const char* entry, const char* letters) { signatures[entry] = letters; }
 
 const char* fake_events() {
@@ -91,6 +91,11 @@ CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
   return events += format("{\"free\":%llu,\"stream\":%zu}\n", address, size_t(stream)), CUDA_SUCCESS;
 }
 
+CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t bytes, CUstream stream) {
+  events += format("{\"set\":%llu,\"to\":%d,\"bytes\":%zu,\"stream\":%zu}\n", address, value, bytes, size_t(stream));
+  return CUDA_SUCCESS;
+}
+
 CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* address,
                                 const cuuint64_t* shape, const cuuint64_t* pitches, const cuuint32_t* box,
                                 const cuuint32_t*, CUtensorMapInterleave, CUtensorMapSwizzle swizzle,
@@ -111,6 +116,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
     void* value = *values++;
     args += args.empty() ? "" : ",";
     args += letter == 'i'   ? std::to_string(*static_cast<int*>(value))
+            : letter == 'f' ? std::to_string(*static_cast<float*>(value))
             : letter == 'p' ? std::to_string(*static_cast<CUdeviceptr*>(value))
                             : descriptors[static_cast<CUtensorMap*>(value)->opaque[0]];
   }
@@ -120,10 +126,10 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
     if (id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) cluster = value.clusterDim.x * value.clusterDim.y * value.clusterDim.z;
     if (id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION) dependent = value.programmaticStreamSerializationAllowed;
   }
-  events += format("{\"entry\":\"%s\",\"args\":[%s],\"grid\":[%u,%u,%u],\"threads\":%u,\"shared_bytes\":%u,\"cluster\":%u,"
-                   "\"dependent\":%u,\"stream\":%zu}\n",
+  events += format("{\"entry\":\"%s\",\"args\":[%s],\"grid\":[%u,%u,%u],\"block\":[%u,%u,%u],\"shared_bytes\":%u,"
+                   "\"cluster\":%u,\"dependent\":%u,\"stream\":%zu}\n",
                    entry.c_str(), args.c_str(), config->gridDimX, config->gridDimY, config->gridDimZ,
-                   config->blockDimX * config->blockDimY * config->blockDimZ, config->sharedMemBytes, cluster, dependent,
+                   config->blockDimX, config->blockDimY, config->blockDimZ, config->sharedMemBytes, cluster, dependent,
                    size_t(config->hStream));
   return CUDA_SUCCESS;
 }

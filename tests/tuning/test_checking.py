@@ -2,13 +2,17 @@
 
 import ctypes
 import itertools
+from typing import ClassVar
 
 import pytest
 import torch
+from support.fake_cuda import tensor_at
 
+from tunegen.errors import InvalidValue
 from tunegen.ops import get_op
-from tunegen.problems import Op, Size, Spec
+from tunegen.problems import Op, Scalar, Size, Spec
 from tunegen.tuning.measuring import Failure
+from tunegen.tuning.measuring import workload as workloads
 from tunegen.tuning.measuring.workload import Workload
 
 CPU = torch.device("cpu")
@@ -88,3 +92,88 @@ def test_integers_are_exact_and_poison_is_no_excuse():
 
 def test_each_workload_has_fresh_inputs(workload):
     assert not torch.equal(Workload(workload.problem, CPU).inputs["codes"], workload.inputs["codes"])
+
+
+class Scale(Op):
+    """x *= factor, and y is what x was."""
+
+    name, fields = "scale", {"n": Size()}
+    outputs, in_place = ("y",), ("x",)
+    scalars: ClassVar = {"factor": Scalar("float32", default=2)}
+
+    def tensors(self, p):
+        return dict.fromkeys(["y", "x"], Spec((p.n,), "float32"))
+
+    def reference(self, p, inputs):
+        return {"x": inputs["x"].double() * inputs["factor"], "y": inputs["x"].double()}
+
+    def other_inputs(self, p, inputs, generator):
+        yield {"factor": -1}
+
+
+def scaling(spoil=lambda x, y, factor: factor):
+    def launch(m, x, y, factor):
+        x, y = (tensor_at(address, torch.float32, 101) for address in (x, y))
+        y[:100] = x[:100]
+        x[:100] *= spoil(x, y, factor)
+
+    return launch
+
+
+def add_to(which, index):
+    def spoil(x, y, factor):
+        {"x": x, "y": y}[which][index].nan_to_num_().add_(1)
+        return factor
+
+    return spoil
+
+
+@pytest.mark.parametrize(
+    ("spoil", "named"),
+    [
+        (lambda x, y, factor: 1, "in x, it got .* wrong"),
+        (lambda x, y, factor: 2, "in x, it got .* wrong"),
+        (add_to("y", 7), r"in y, .*\[7\] is"),
+        (add_to("x", 100), "in x, it wrote outside"),
+        (add_to("y", 100), "in y, it wrote outside"),
+        (lambda x, y, factor: abs(factor), "set 1 of the op's other inputs, in x"),
+    ],
+)
+def test_every_output_scalar_and_set_of_inputs_is_checked(spoil, named):
+    workload = Workload(Scale().problem(n=100), CPU)
+    with pytest.raises(Failure, match=named):
+        workload.check_all(scaling(spoil))
+    workload.check_all(scaling())
+
+
+def test_timing_spoils_no_input_and_takes_the_ops_own_copies(monkeypatch):
+    monkeypatch.setattr(workloads, "copies", lambda nbytes: 3)
+    workload = Workload(Scale().problem(n=100), CPU)
+    workload.prepare(timed=True)
+    before, calls = workload.inputs["x"].clone(), workload.calls(scaling())
+    for call in [*calls, workload.call(scaling())]:
+        call()
+    assert len({call.args[1] for call in calls}) == 3
+    assert torch.equal(workload.inputs["x"], before)
+
+    monkeypatch.setattr(Scale, "cold_copies", lambda *arguments: [{"factor": 5}, {"factor": 6}])
+    assert [call.args[-1] for call in Workload(workload.problem, CPU).calls(print)] == [5, 6]
+    monkeypatch.setattr(Scale, "cold_copies", lambda *arguments: [{"x": torch.ones(99)}])
+    with pytest.raises(InvalidValue, match="cold copy of x"):
+        Workload(workload.problem, CPU).calls(print)
+
+
+def test_an_op_that_waives_equal_bits_must_still_be_right_twice(monkeypatch):
+    monkeypatch.setattr(Scale, "repeatable", False)
+    workload = Workload(Scale().problem(n=100), CPU)
+    drifts = iter([1, 1 + 1e-6, 1, 1.1])
+    drifting = scaling(lambda x, y, factor: factor * next(drifts))
+    assert [status(workload, drifting) for _ in range(2)] == [None, "wrong"]
+
+
+def test_without_a_reference_a_kernel_is_compared_with_the_default_config(monkeypatch):
+    monkeypatch.setattr(Scale, "reference", None)
+    cubing = scaling(lambda x, y, factor: factor**3)
+    monkeypatch.setattr(workloads, "default_launcher", lambda problem, device: cubing)
+    workload = Workload(Scale().problem(n=100), CPU)
+    assert [status(workload, each) for each in (cubing, scaling())] == [None, "wrong"]

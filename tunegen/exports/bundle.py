@@ -56,7 +56,7 @@ class Entry:
     @property
     def implied(self) -> list[str]:
         """The values that a call may leave out, because they are the defaults that go with the others."""
-        return [name for name in self.values if _changed(self.problem, {name: None}) == self.problem]
+        return [name for name in self.values if self.problem.try_replace({name: None}) == self.problem]
 
     @property
     def description(self) -> str:
@@ -108,13 +108,6 @@ def _with_variants(
             raise InvalidValue(
                 f"no exported op has the variant {dict(variant)}; they have {', '.join(known) or 'none'}"
             )
-        varied = [(changed, gpu) for problem, gpu in able if (changed := _changed(problem, variant))]
+        varied = [(changed, gpu) for problem, gpu in able if (changed := problem.try_replace(variant))]
         result += varied or [(problem.replace(**variant), gpu) for problem, gpu in able]  # raises, saying why
     return list(dict.fromkeys(result))
-
-
-def _changed(problem: Problem, changes: Mapping[str, Any]) -> Problem | None:
-    try:
-        return problem.replace(**changes)
-    except InvalidValue:
-        return None

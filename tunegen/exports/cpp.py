@@ -2,15 +2,19 @@
 
 import base64
 import hashlib
+import math
 import re
+import struct
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
 from tunegen.errors import InvalidValue
 from tunegen.exports.bundle import Bundle, Entry
-from tunegen.kernels.launch import ROWS, Extent
-from tunegen.problems import Field, Flag, OneOf, Value
+from tunegen.kernels.launch import ROWS, Argument, Extent, Number, PerRows, TensorMap
+from tunegen.problems import Field, Flag, OneOf, Scalar, Value
+from tunegen.problems.scalars import STRUCT_CODES
 
 _TEXT = Path(__file__).with_name("text")
 _TAKEN = """alignas alignof and asm auto bool break case catch char class concept const constexpr continue decltype
@@ -28,7 +32,9 @@ def header(bundle: Bundle) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {f.__name__: f for f in (literal, identifier, extent, condition, member, base64_lines)}
+    filters: list[Any] = [literal, identifier, extent, argument, condition, member, scalar_member, base64_lines]
+    environment.filters |= {each.__name__: each for each in filters}
+    environment.tests["tensor_map"] = lambda arg: isinstance(arg, TensorMap)
     # Two exports in one program must not share symbols, so each has an inline namespace of its own.
     text = environment.get_template("header.hpp.j2").render(bundle=bundle, tensors=_tensors(bundle), ROWS=ROWS)
     return text.replace("@HASH@", hashlib.sha256(text.encode()).hexdigest()[:12])
@@ -59,7 +65,37 @@ def identifier(name: str) -> str:
 def extent(size: Extent) -> str:
     if isinstance(size, int):
         return f"fixed({size})"
-    return f"per_rows({size.per}, {size.times}{'' if size.most is None else f', {size.most}'})"
+    return f"per_rows({size.per}, {size.times}, {'kNoLimit' if size.most is None else size.most}, {size.plus})"
+
+
+def argument(arg: Argument, slots: list[str], map_name: str) -> str:
+    """`slots` names the values of a call, in order."""
+    if isinstance(arg, TensorMap):
+        return f"mapped({slots.index(arg.tensor)}, &{map_name})"
+    if isinstance(arg, str) and arg != ROWS:
+        return f"given({slots.index(arg)})"
+    number = arg if isinstance(arg, Number) else Number("int32", PerRows())
+    if isinstance(number.value, PerRows):
+        return f"counted<{_cpp_type(number.dtype)}>({extent(number.value)})"
+    bits = int.from_bytes(struct.pack(f"<{STRUCT_CODES[number.dtype]}", number.value), "little")
+    return f"constant({bits:#x}u /* {number.value} */)"
+
+
+def _cpp_type(dtype: str) -> str:
+    return {"float32": "float", "float64": "double"}.get(dtype, f"std::{dtype}_t")
+
+
+def scalar_member(scalar: Scalar, name: str) -> str:
+    """One with no default must be set."""
+    kind = _cpp_type(scalar.dtype)
+    if scalar.default is None:
+        return f"std::optional<{kind}> {identifier(name)} = std::nullopt;"
+    value = scalar.read(name, scalar.default)
+    if isinstance(value, int):
+        text = f"{value}u" if value >= 0 else f"-{-value - 1} - 1"  # the least int64 is no literal
+    else:
+        text = repr(value) if math.isfinite(value) else repr(value).replace("inf", "INFINITY").replace("nan", "NAN")
+    return f"std::optional<{kind}> {identifier(name)} = {kind}({text});"
 
 
 def member(field: Field, name: str) -> str:

@@ -1,12 +1,14 @@
 """A bundle as one Python module that needs only torch and cuda-python."""
 
 import base64
+import re
 import zlib
+from collections.abc import Iterable
+from pathlib import Path
 
-from tunegen.errors import InvalidValue
 from tunegen.exports.bundle import Bundle, Device, Entry
-from tunegen.exports.inlining import inlined
-from tunegen.kernels.launch import Extent, PerRows
+from tunegen.kernels.launch import Extent
+from tunegen.kernels.templating import extent_of
 from tunegen.problems import Problem
 
 _OPENING = '''"""Tuned CUDA kernels, exported by tunegen and compiled by NVRTC {nvrtc}. Do not edit.
@@ -15,12 +17,22 @@ Call `run(op, inputs, out=None, **fields)`. ENTRIES, near the end, lists the pro
 """
 
 '''
+_FILES = (  # each imports from tunegen only what those before it define
+    "errors.py",
+    "problems/scalars.py",
+    "kernels/launch.py",
+    "kernels/context.py",
+    "runtime/launcher.py",
+    "runtime/binding.py",
+    "exports/standalone.py",
+)
 
 
 def module(bundle: Bundle) -> str:
     entries = "".join(_entry(entry, bundle.devices[device], cubin) for entry, device, cubin in bundle.entries)
     cubins = "".join(f'    "{base64.b64encode(zlib.compress(cubin, 9)).decode()}",\n' for cubin in bundle.cubins)
-    code = inlined("tunegen.exports.standalone")
+    code = "\n\n".join((Path(__file__).parents[1] / file).read_text(encoding="utf-8") for file in _FILES)
+    code = re.sub(r"(?m)^from tunegen\b.*\n", "", code)
     return f"{_OPENING.format(nvrtc=bundle.nvrtc)}{code}\n\nENTRIES += [\n{entries}]\n\nCUBINS += [\n{cubins}]\n"
 
 
@@ -31,7 +43,9 @@ def _entry(entry: Entry, device: Device, cubin: int) -> str:
         "rows": entry.rows,
         "values": entry.values,
         "implied": entry.implied,
-        "tensors": _tensors(entry.problem),
+        "inputs": _tensors(entry.problem, entry.problem.input_specs),
+        "outputs": _tensors(entry.problem, entry.problem.output_specs),
+        "scalars": dict(entry.problem.op.scalars),
         "description": entry.description,
         "cubin": cubin,
         "launch": entry.kernel.launch,
@@ -39,19 +53,11 @@ def _entry(entry: Entry, device: Device, cubin: int) -> str:
     return "    Entry(\n" + "".join(f"        {name}={value!a},\n" for name, value in fields.items()) + "    ),\n"
 
 
-def _tensors(problem: Problem) -> dict[str, tuple[tuple[Extent, ...], str]]:
-    """Shapes as functions of `m`, found by comparing the ends of the problem's bucket."""
-    ends = problem.bucket_ends()
+def _tensors(problem: Problem, names: Iterable[str]) -> dict[str, tuple[tuple[Extent, ...], str]]:
+    """Shapes as functions of `m`, and types."""
 
-    def extent(name: str, sizes: tuple[int, ...]) -> Extent:
-        if len(set(sizes)) == 1:
-            return sizes[0]
-        times = sizes[0] // ends[0].m
-        if any(size != times * end.m for size, end in zip(sizes, ends, strict=True)):
-            raise InvalidValue(f"a Python export needs each size of {name} to be fixed or a multiple of m")
-        return PerRows(times=times)
+    def size(name: str, axis: int) -> Extent:
+        return extent_of(problem, f"for a Python export, each size of {name}", lambda p: p.tensors[name].shape[axis])
 
-    return {
-        name: (tuple(extent(name, sizes) for sizes in zip(*(e.tensors[name].shape for e in ends), strict=True)), dtype)
-        for name, (_, dtype) in problem.tensors.items()
-    }
+    specs = {name: problem.tensors[name] for name in names}
+    return {name: (tuple(size(name, i) for i in range(len(shape))), dtype) for name, (shape, dtype) in specs.items()}

@@ -1,18 +1,22 @@
-"""The code of an exported Python module. What it imports from tunegen is copied in, the launcher included."""
+"""What a Python export adds to the launcher: its table of kernels, and `run`. It holds this file whole."""
 
 import base64
 import functools
 import zlib
 from collections.abc import Mapping
+from math import inf, nan  # noqa: F401 - the repr of a float in ENTRIES may name them
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from tunegen.errors import InvalidValue
 from tunegen.kernels.launch import ROWS, Extent, Launch, extent_at
+from tunegen.problems.scalars import Scalar
+from tunegen.runtime.binding import Bound, Outputs, Signature, first_device
 from tunegen.runtime.launcher import Launcher
-from tunegen.runtime.serving import aligned, describe
+
+Tensors = Mapping[str, tuple[tuple[Extent, ...], str]]
+"""Shapes and types, by name."""
 
 
 class Entry(NamedTuple):
@@ -21,7 +25,9 @@ class Entry(NamedTuple):
     rows: tuple[int, int]  # the least and the greatest m
     values: Mapping[str, Any]
     implied: list[str]  # the values that a call may leave out
-    tensors: Mapping[str, tuple[tuple[Extent, ...], str]]  # shapes and dtypes, the output last
+    inputs: Tensors
+    outputs: Tensors
+    scalars: Mapping[str, Scalar]
     description: str
     cubin: int
     launch: Launch
@@ -31,45 +37,28 @@ ENTRIES: list[Entry] = []
 CUBINS: list[str] = []
 
 
-def run(op: str, inputs: Mapping[str, Tensor], /, out: Tensor | None = None, **fields: Any) -> Tensor:
-    """Compute `op` on the inputs' device and current stream, into `out` or a new tensor."""
-    device = getattr(next(iter(inputs.values()), None), "device", None)
-    if device is None or device.type != "cuda":
+def run(op: str, inputs: Mapping[str, Any], /, out: Outputs | None = None, **fields: Any) -> Outputs:
+    """Compute `op` on the inputs' device and current stream, into `out` or new tensors."""
+    device = first_device(inputs)
+    if device.type != "cuda":
         raise InvalidValue(f"the inputs must be tensors on a GPU, not on {device}")
-    launcher, m, specs, output = _prepared(op, device.index, **fields)
-    if inputs.keys() != specs.keys():
-        raise InvalidValue(f"this {op} problem takes {', '.join(specs)}, not {', '.join(inputs)}")
-    for name, spec in specs.items():
-        _check_tensor(name, inputs[name], spec, device)
-    if out is None:
-        out = torch.empty(output[0], dtype=output[1], device=device)
-    else:
-        _check_tensor("out", out, output, device)
-    if not m:
-        return out
-    tensors = [*(aligned(inputs[name]) for name in specs), aligned(out)]
-    launcher(m, *[tensor.data_ptr() for tensor in tensors])
-    return out if tensors[-1] is out else out.copy_(tensors[-1])
-
-
-def _check_tensor(name: str, tensor: Tensor, spec: tuple[tuple[int, ...], torch.dtype], device: torch.device) -> None:
-    shape, dtype = spec
-    if not isinstance(tensor, Tensor) or tensor.shape != shape or tensor.dtype != dtype:
-        raise InvalidValue(f"{name} must be {dtype} {list(shape)}, not {describe(tensor)}")
-    if tensor.device != device:
-        raise InvalidValue(f"{name} is on {tensor.device}, but the first input is on {device}")
+    return _bound(op, device.index, **fields)(inputs, out)
 
 
 @functools.lru_cache(maxsize=4096)
-def _prepared(op: str, index: int, /, **fields: Any) -> tuple[Launcher, int, dict[str, Any], Any]:
+def _bound(op: str, index: int, /, **fields: Any) -> Bound:
     found = torch.cuda.get_device_properties(index)
     position = find(op, (10 * found.major + found.minor, found.name, found.multi_processor_count), fields)
-    m = fields.get(ROWS, 1)
-    *specs, (_, output) = (
-        (name, (tuple(extent_at(size, m) for size in shape), getattr(torch, dtype)))
-        for name, (shape, dtype) in ENTRIES[position].tensors.items()
-    )
-    return _launcher(position, index), m, dict(specs), output
+    entry, m = ENTRIES[position], fields.get(ROWS, 1)
+    signature = Signature(f"this {op} problem", _at(entry.inputs, m), _at(entry.outputs, m), entry.scalars)
+    return Bound(signature, _launcher(position, index), m)
+
+
+def _at(tensors: Tensors, m: int) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+    return {
+        name: (tuple(extent_at(size, m) for size in shape), getattr(torch, dtype))
+        for name, (shape, dtype) in tensors.items()
+    }
 
 
 def find(op: str, gpu: tuple[int, str, int], fields: Mapping[str, Any]) -> int:
@@ -95,7 +84,7 @@ def find(op: str, gpu: tuple[int, str, int], fields: Mapping[str, Any]) -> int:
 @functools.cache
 def _launcher(position: int, index: int) -> Launcher:
     entry = ENTRIES[position]
-    return Launcher(_cubin(entry), entry.launch, list(entry.tensors), index)
+    return Launcher(_cubin(entry), entry.launch, list({**entry.inputs, **entry.outputs}), index)
 
 
 def _cubin(entry: Entry) -> bytes:

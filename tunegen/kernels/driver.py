@@ -1,16 +1,15 @@
-"""The CUDA driver: its errors, and the GPUs that it sees. This module does not load torch."""
+"""The GPUs that the CUDA driver sees. This module does not load torch."""
 
 import dataclasses
 import functools
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from cuda.bindings import driver
 
 from tunegen.errors import InvalidValue, TunegenError
+from tunegen.kernels.context import CudaError, check
 from tunegen.kernels.gpus import Gpu, architecture_name
 
 # Code that uses one of these cannot run on a GPU without it. int4_mma is not among them: later GPUs emulate it.
@@ -19,17 +18,6 @@ _INSTRUCTIONS = ("fp8", "fp4", "dependent_launch", "cluster", "tma", "wgmma")
 
 class NoGpu(TunegenError):
     """There is no driver, or it sees no GPU."""
-
-
-class CudaError(TunegenError):
-    """A call to the driver failed."""
-
-
-def check(result: tuple[Any, ...]) -> Any:
-    """The value that a driver call returned, if it succeeded."""
-    if result[0]:
-        raise CudaError(result[0].name)
-    return result[1] if len(result) > 1 else None
 
 
 def _device(index: int) -> Any:
@@ -73,18 +61,3 @@ def device_gpu(index: int) -> Gpu:
 def driver_version() -> str:
     version = check(driver.cuDriverGetVersion())
     return f"{version // 1000}.{version % 1000 // 10}"
-
-
-@functools.cache
-def _primary_context(index: int) -> Any:
-    return check(driver.cuDevicePrimaryCtxRetain(_device(index)))
-
-
-@contextmanager
-def on_device(index: int) -> Iterator[None]:
-    """Make the context that torch uses on that device current, in a thread that may have none."""
-    check(driver.cuCtxPushCurrent(_primary_context(index)))
-    try:
-        yield
-    finally:
-        check(driver.cuCtxPopCurrent())

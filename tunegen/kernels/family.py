@@ -16,7 +16,7 @@ from tunegen.kernels.gpus import Gpu
 from tunegen.kernels.launch import ROWS, Launch, Pass, TensorMap
 from tunegen.kernels.origins import ORIGIN, with_line_directives
 from tunegen.kernels.space import Config, Space
-from tunegen.kernels.templating import Illegal, environment, located_errors, require
+from tunegen.kernels.templating import Illegal, environment, located_errors, make_launch, require
 from tunegen.kernels.text import read_source
 from tunegen.problems import Problem
 
@@ -55,7 +55,7 @@ class Family:
         names = {**_names(problem, gpu), **config, "mark": mark or (lambda phase: _NO_MARK)}
         with located_errors(self.template_path):
             module = self._template.make_module(names)
-        launch = self._launch(vars(module), gpu)
+        launch = make_launch(self._passes(vars(module), gpu), vars(module).get("temporaries", {}), problem)
         unmarked = re.sub(rf"^[ \t]*{_NO_MARK}({ORIGIN})?\n|{_NO_MARK}", "", str(module), flags=re.MULTILINE)
         source = with_line_directives(unmarked)
         self._check_names(launch, problem, source)
@@ -98,7 +98,7 @@ class Family:
             for _ in self._template.root_render_func(context):
                 if "passes" in context.vars:
                     break
-            self._launch(context.vars, names["gpu"])
+            self._passes(context.vars, names["gpu"])
         except Illegal:
             return False
         except Exception:  # an undefined knob fails in many ways; a true mistake fails again once all are chosen
@@ -109,7 +109,7 @@ class Family:
             raise
         return True
 
-    def _launch(self, stated: dict[str, Any], gpu: Gpu) -> Launch:
+    def _passes(self, stated: dict[str, Any], gpu: Gpu) -> list[Pass]:
         passes = stated.get("passes")
         if not isinstance(passes, list) or not passes or not all(isinstance(each, Pass) for each in passes):
             raise InvalidValue(f"{self.template_path}:1: a template must set `passes` to a list of kernel(...)")
@@ -119,12 +119,12 @@ class Family:
             require(each.cluster == 1 or gpu.has("cluster"), "this GPU has no clusters")
             require(not each.dependent or gpu.has("dependent_launch"), "this GPU has no dependent launch")
             require(not maps or gpu.has("tma"), "this GPU has no TMA")
-        return Launch(tuple(passes), dict(stated.get("temporaries", {})))
+        return passes
 
     def _check_names(self, launch: Launch, problem: Problem, source: str) -> None:
-        known = [*problem.tensors, *launch.temporaries, *([ROWS] if ROWS in problem.fields else [])]
-        for arg in (arg for each in launch.passes for arg in each.args):
-            if (name := arg.tensor if isinstance(arg, TensorMap) else arg) not in known:
+        known = [*problem.tensors, *launch.scalars, *launch.temporaries, *([ROWS] if ROWS in problem.fields else [])]
+        for name in (name for each in launch.passes for name in each.names):
+            if name not in known:
                 raise self._mistake(name, f"the argument {name!r} is not one of {', '.join(known)}")
         for each in launch.passes:
             if not re.search(rf"\b{re.escape(each.entry)}\s*\(", source):

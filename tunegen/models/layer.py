@@ -10,8 +10,8 @@ from tunegen.errors import InvalidValue
 from tunegen.models.layer_weight import LayerWeight
 from tunegen.ops import get_op
 from tunegen.problems import Problem
+from tunegen.runtime.binding import describe
 from tunegen.runtime.linear import linear_of_tensors
-from tunegen.runtime.serving import describe
 from tunegen.weights.formats import TENSOR_NAMES
 from tunegen.weights.weight import SAVED_LAYOUT, Weight, from_state, read_layout, restore, synchronize
 

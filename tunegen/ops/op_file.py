@@ -13,12 +13,13 @@ from tunegen.errors import InvalidValue
 from tunegen.kernels.launch import ROWS
 from tunegen.kernels.space import line_of
 from tunegen.kernels.text import read_source
-from tunegen.problems import Field, Op, Problem, Size, Spec
+from tunegen.problems import Field, Op, Problem, Scalar, Size, Spec
 from tunegen.problems.op import ITEM_BYTES
 
 NAME = re.compile(r"[a-z][a-z0-9_]{0,63}")
 # A field is an attribute of a problem, and a keyword of `tune` and `lookup`.
 _RESERVED = {*dir(Problem), "op", "values", "gpu", "db", "budget", "refresh"}
+_ROLES = ("outputs", "in_place", "zeroed")
 
 
 def read_ops(path: Path, taken: Iterable[str]) -> dict[str, Op]:
@@ -71,20 +72,48 @@ def _op_fault(op: type[Op], taken: set[str]) -> str | None:
             return f"must make {field} a Size(), OneOf(...) or Flag(), not {kind!r}"
     if op.buckets and ("m" not in fields or list(op.buckets) != sorted(set(op.buckets))):
         return "has `buckets`, which must rise and need a field m"
-    missing = [method for method in ("tensors", "reference") if getattr(op, method) is getattr(Op, method)]
-    return f"must define the method {missing[0]}" if missing else _tensors_fault(op())
+    if op.tensors is Op.tensors:
+        return "must define the method tensors"
+    if op.reference is Op.reference:
+        return "must define the method reference, or say `reference = None` to be compared with its default config"
+    return _roles_fault(op) or _tensors_fault(op())
+
+
+def _roles_fault(op: type[Op]) -> str | None:
+    for role in _ROLES:
+        names = getattr(op, role)
+        if not isinstance(names, tuple | list) or not all(isinstance(name, str) for name in names):
+            return f'must make `{role}` a tuple of names, such as ("y",), not {names!r}'
+    if both := {*op.in_place} & {*op.outputs, *op.zeroed}:
+        return f"has {min(both)} in place, so it cannot also be among `outputs` or `zeroed`"
+    if not isinstance(op.scalars, Mapping) or not all(isinstance(each, Scalar) for each in op.scalars.values()):
+        return 'must make `scalars` a dict such as {"eps": tunegen.Scalar("float32")}'
+    for name in op.scalars:
+        if not isinstance(name, str) or not name.isidentifier() or name in (ROWS, *op.fields, *op.variants):
+            return f"cannot have a scalar named {name!r}; choose a plain name that no field has"
+    return None
 
 
 def _tensors_fault(op: Op) -> str | None:
     """Try one problem. The op may well refuse it, which says nothing about the others."""
     sizes = {name: field for name, field in op.fields.items() if isinstance(field, Size)}
     try:
-        tensors = op.problem(**{name: size.default or 256 * size.multiple_of for name, size in sizes.items()}).tensors
+        problem = op.problem(**{name: size.default or 256 * size.multiple_of for name, size in sizes.items()})
+        tensors = op.tensors(problem)
     except Exception:
         return None
-    if not isinstance(tensors, dict) or len(tensors) < 2 or ROWS in tensors:
+    if not isinstance(tensors, dict) or not problem.input_specs or ROWS in tensors:
         return f"must return from `tensors` a dict of the inputs and then the output, none of them named {ROWS}"
     for name, spec in tensors.items():
         if not isinstance(spec, Spec) or not isinstance(spec.shape, tuple | list) or spec.dtype not in ITEM_BYTES:
             return f"must make {name} a Spec of a shape and one of {', '.join(ITEM_BYTES)}, not {spec!r}"
+        if name in op.scalars:
+            return f"has both a tensor and a scalar named {name}"
+        if name in op.zeroed and name not in problem.output_specs:
+            return f"has {name} among `zeroed`, so it must be an output"
+    # Only where no choice can add a tensor is a name that this problem lacks surely a mistake.
+    if len(sizes) == len(op.fields) and not op.variants:
+        for role in _ROLES:
+            if strays := {*getattr(op, role)} - tensors.keys():
+                return f"has {min(strays)!r} among `{role}`, but its tensors are {', '.join(tensors)}"
     return None

@@ -39,6 +39,11 @@ class Size:
     most: int = 2**31 - 1
     multiple_of: int = 1
 
+    @property
+    def examples(self) -> tuple[Value, ...]:
+        """The values in which a winner is checked, if this is a variant."""
+        return (self.multiple_of,)
+
     def read(self, name: str, given: Any) -> int:
         value = _canonical(given)
         if type(value) is not int or not 1 <= value <= self.most:
@@ -54,6 +59,10 @@ class OneOf:
     def __init__(self, *choices: Value) -> None:
         self.choices, self.default = choices, choices[0]
 
+    @property
+    def examples(self) -> tuple[Value, ...]:
+        return self.choices
+
     def read(self, name: str, given: Any) -> Value:
         value = _canonical(given)
         for choice in self.choices:
@@ -67,6 +76,10 @@ class Flag:
     """True or false."""
 
     default: bool = False
+
+    @property
+    def examples(self) -> tuple[Value, ...]:
+        return (False, True)
 
     def read(self, name: str, given: Any) -> bool:
         value = _canonical(given)

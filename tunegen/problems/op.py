@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from tunegen.errors import InvalidValue
 from tunegen.problems.fields import Field, Size, Value
+from tunegen.problems.scalars import Scalar
 
 if TYPE_CHECKING:
-    from torch import Generator, Tensor
+    from torch import Generator
 
 ITEM_BYTES = {
     **dict.fromkeys(["uint8", "int8", "float8_e4m3fn"], 1),
@@ -50,27 +51,56 @@ class Op:
     """If the field `m` is a run-time argument, the top of each range that shares a winner. The last has no end."""
     cold: ClassVar[tuple[str, ...]] = ()
     """The inputs that a caller meets outside the L2 cache. Empty means all."""
+    outputs: ClassVar[tuple[str, ...]] = ()
+    """The tensors that a kernel writes. If neither this nor `in_place` names one, the last tensor is the output."""
+    in_place: ClassVar[tuple[str, ...]] = ()
+    """The tensors that a kernel reads and then overwrites."""
+    zeroed: ClassVar[tuple[str, ...]] = ()
+    """The outputs that a kernel adds to, which its launch clears first."""
+    scalars: ClassVar[Mapping[str, Scalar]] = {}
+    """Numbers that a caller gives beside the tensors. The methods below find them among the `inputs`."""
+    repeatable: ClassVar[bool] = True
+    """Whether a kernel must give the same bits twice, which one with float atomics cannot."""
 
     def tensors(self, p: Problem) -> dict[str, Spec]:
-        """Each tensor that a kernel may take, by name. The last is the output."""
+        """Each tensor that a kernel may take, by name."""
         raise NotImplementedError
 
-    def reference(self, p: Problem, inputs: Mapping[str, Tensor]) -> Tensor:
-        """The output, in higher precision than any kernel's."""
+    def reference(self, p: Problem, inputs: Mapping[str, Any]) -> Any:
+        """The output, in higher precision than any kernel's; if several tensors are written, a dict of them by name.
+
+        With `reference = None`, kernels are compared with the default config's.
+        """
         raise NotImplementedError
 
-    def inputs(self, p: Problem, generator: Generator) -> dict[str, Tensor]:
-        """Fresh inputs on the generator's device: normal floats, and integers over their whole range."""
-        from tunegen.problems.samples import random_tensor
+    def inputs(self, p: Problem, generator: Generator) -> dict[str, Any]:
+        """Fresh inputs on the generator's device: normal floats, integers over their whole range, small scalars."""
+        from tunegen.problems.samples import random_scalar, random_tensor
 
-        *specs, _ = self.tensors(p).items()
-        return {name: random_tensor(spec, generator) for name, spec in specs}
+        tensors = {name: random_tensor(spec, generator) for name, spec in p.input_specs.items()}
+        return tensors | {name: random_scalar(scalar, generator) for name, scalar in self.scalars.items()}
 
-    def tolerance(self, p: Problem, inputs: Mapping[str, Tensor], expected: Tensor) -> Tensor:
-        """How far each element may be from the reference."""
+    def other_inputs(self, p: Problem, inputs: Mapping[str, Any], generator: Generator) -> Iterable[Mapping[str, Any]]:
+        """Further cases that a finalist must get right. Each holds only the inputs that it replaces."""
+        return ()
+
+    def tolerance(self, p: Problem, inputs: Mapping[str, Any], expected: Any) -> Any:
+        """How far each element may be from what `reference` returned, in the same form."""
         from tunegen.problems.samples import rounding_tolerance
 
+        if isinstance(expected, Mapping):
+            return {name: rounding_tolerance(expected[name], spec.dtype) for name, spec in p.output_specs.items()}
         return rounding_tolerance(expected, p.output.dtype)
+
+    def cold_bytes(self, p: Problem) -> int:
+        """What one call reads of the cold inputs. The floor is the time that takes."""
+        return sum(spec.nbytes for spec in p.cold.values())
+
+    def cold_copies(
+        self, p: Problem, inputs: Mapping[str, Any], count: int, generator: Generator
+    ) -> list[dict[str, Any]]:
+        """Inputs for `count` timed calls that read different memory. Each holds only the inputs that it replaces."""
+        return [{name: inputs[name].clone() for name in p.cold} for _ in range(count)]
 
     def flops(self, p: Problem) -> int:
         return 0
@@ -95,6 +125,10 @@ class Op:
 
     def __hash__(self) -> int:
         return hash(type(self))
+
+    @property
+    def has_reference(self) -> bool:
+        return self.reference is not None
 
     @property
     def sizes(self) -> list[str]:
@@ -145,6 +179,36 @@ class Problem:
         high = ragged_beyond if self._bucket == len(tops) - 1 else tops[self._bucket]
         return [self.replace(m=m) for m in sorted({low, high})]
 
+    def without_variants(self) -> Problem:
+        return self.op.problem(**self.fields)
+
+    def other_variants(self) -> list[Problem]:
+        """A few problems that share this one's winner, and between them hold every other value of each variant."""
+        changes = [
+            {name: value}
+            for name, field in self.op.variants.items()
+            for value in field.examples
+            if value != getattr(self, name) and self.try_replace({name: value})
+        ]
+        # Two problems cost little to compile, and keep neighbouring changes apart.
+        groups: list[dict[str, Value]] = [{}, {}]
+        for change in changes:
+            fitting = [
+                group for group in groups if group.keys().isdisjoint(change) and self.try_replace(group | change)
+            ]
+            if fitting:
+                min(fitting, key=len).update(change)
+            else:
+                groups.append(change)
+        return [self.replace(**group) for group in groups if group]
+
+    def try_replace(self, changes: Mapping[str, Any]) -> Problem | None:
+        """As `replace`, but None if the op refuses those values."""
+        try:
+            return self.replace(**changes)
+        except InvalidValue:
+            return None
+
     @property
     def _bucket(self) -> int:
         return min(bisect.bisect_left(self.op.buckets, self.m), len(self.op.buckets) - 1)
@@ -162,30 +226,52 @@ class Problem:
 
     @property
     def tensors(self) -> dict[str, Spec]:
-        return self.op.tensors(self)
+        """In the order in which a launcher takes them: those that the caller gives, then the others."""
+        return self.input_specs | self.output_specs
+
+    @property
+    def input_specs(self) -> dict[str, Spec]:
+        """The tensors that a kernel reads, in-place ones included."""
+        made = self.output_specs.keys() - self.op.in_place
+        return {name: spec for name, spec in self.op.tensors(self).items() if name not in made}
+
+    @property
+    def output_specs(self) -> dict[str, Spec]:
+        """The tensors that a kernel writes, in-place ones included."""
+        specs = list(self.op.tensors(self).items())
+        written = [(name, spec) for name, spec in specs if name in self.op.outputs or name in self.op.in_place]
+        return dict(written or specs[-1:])
 
     @property
     def output_name(self) -> str:
-        return list(self.tensors)[-1]
+        return list(self.output_specs)[-1]
 
     @property
     def output(self) -> Spec:
-        return self.tensors[self.output_name]
+        return self.output_specs[self.output_name]
+
+    def by_output(self, results: Any) -> dict[str, Any]:
+        """What the op's `reference` or `tolerance` returned, as a dict by name."""
+        named = results if isinstance(results, Mapping) else {self.output_name: results}
+        if named.keys() != self.output_specs.keys():
+            names = ", ".join(self.output_specs)
+            raise InvalidValue(f"the reference and the tolerance of {self.op.name} must each be a dict of {names}")
+        return {name: named[name] for name in self.output_specs}
 
     @property
     def cold(self) -> dict[str, Spec]:
-        """The inputs that are timed from DRAM. The floor is the time it takes to read them."""
-        *inputs, _ = self.tensors.items()
-        return {name: spec for name, spec in inputs if name in self.op.cold or not self.op.cold}
+        """The inputs that are timed from DRAM."""
+        return {name: spec for name, spec in self.input_specs.items() if name in self.op.cold or not self.op.cold}
 
     @property
     def cold_bytes(self) -> int:
-        return sum(spec.nbytes for spec in self.cold.values())
+        return self.op.cold_bytes(self)
 
     @property
     def nbytes(self) -> int:
         """The fewest bytes that a kernel must move."""
-        return sum(spec.nbytes for spec in self.tensors.values())
+        warm = [spec for name, spec in self.input_specs.items() if name not in self.cold]
+        return self.cold_bytes + sum(spec.nbytes for spec in (*warm, *self.output_specs.values()))
 
     @property
     def flops(self) -> int:

@@ -3,6 +3,7 @@
 import torch
 
 from tunegen.problems.op import Spec
+from tunegen.problems.scalars import Scalar
 
 
 def random_tensor(spec: Spec, generator: torch.Generator) -> torch.Tensor:
@@ -11,6 +12,13 @@ def random_tensor(spec: Spec, generator: torch.Generator) -> torch.Tensor:
         return torch.randn(spec.shape, generator=generator, device=device).to(dtype)
     noise = torch.randint(256, (spec.nbytes,), generator=generator, device=device, dtype=torch.uint8)
     return noise.view(dtype).view(spec.shape)
+
+
+def random_scalar(scalar: Scalar, generator: torch.Generator) -> int | float:
+    """Neither the default nor 0 or 1, so that a kernel which ignores it is wrong."""
+    whole = int(torch.randint(2, 100, (), generator=generator, device=generator.device))
+    value = 1.25 + whole / 128 if scalar.dtype.startswith("float") else whole
+    return value + (value == scalar.default)
 
 
 def rounding_tolerance(expected: torch.Tensor, dtype_name: str) -> torch.Tensor:

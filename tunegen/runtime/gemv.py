@@ -5,7 +5,8 @@ from torch import Tensor
 
 from tunegen.errors import InvalidValue
 from tunegen.ops import get_op
-from tunegen.runtime.serving import cached_problem, compute, describe
+from tunegen.runtime.binding import describe
+from tunegen.runtime.serving import cached_problem, compute
 
 _CODES = (torch.float4_e2m1fn_x2, torch.uint8)
 _SCALES = (torch.float8_e4m3fn,)

@@ -10,8 +10,9 @@ from torch.compiler import is_dynamo_compiling
 
 from tunegen.errors import InvalidValue
 from tunegen.ops import get_op
+from tunegen.runtime.binding import ALIGNMENT, aligned, describe
 from tunegen.runtime.launcher import Launcher
-from tunegen.runtime.serving import ALIGNMENT, aligned, describe, served
+from tunegen.runtime.serving import served
 from tunegen.weights.weight import Weight, read_layout
 from tunegen.winners.catalog import CATALOG
 

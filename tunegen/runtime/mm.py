@@ -6,7 +6,8 @@ from torch import Tensor
 from tunegen.errors import InvalidValue
 from tunegen.ops import get_op
 from tunegen.ops.mm import TYPES
-from tunegen.runtime.serving import cached_problem, compute, describe
+from tunegen.runtime.binding import describe
+from tunegen.runtime.serving import cached_problem, compute
 
 # int4 looks like int8, and float16 sums lose precision, so those two must be asked for.
 _IMPLIED = {torch.int8: "int8", torch.float8_e4m3fn: "fp8"}

@@ -14,13 +14,14 @@ struct Span {
 
 // A number that may follow the run-time m.
 struct Extent {
-  long long per, times, most;
+  long long per, times, most, plus;
 
-  long long at(long long m) const { return per ? std::min(times * ((m + per - 1) / per), most) : times; }
+  long long at(long long m) const { return std::min(times * ((m + per - 1) / per), most) + plus; }
 };
 
-constexpr Extent fixed(long long value) { return {0, value, value}; }
-constexpr Extent per_rows(long long per, long long times, long long most = INT64_MAX) { return {per, times, most}; }
+inline constexpr long long kNoLimit = INT64_MAX;
+constexpr Extent per_rows(long long per, long long times, long long most, long long plus) { return {per, times, most, plus}; }
+constexpr Extent fixed(long long value) { return {1, 0, kNoLimit, value}; }
 
 struct TensorMap {
   int item_bytes, rank;
@@ -30,18 +31,49 @@ struct TensorMap {
   int swizzle_bytes;
 };
 
-inline constexpr int kRows = -1;
+// An address or a number, in its first bytes. A call's values are its tensors, its scalars and then its temporaries.
+using Word = unsigned long long;
+
+template <class T>
+Word word_of(T value) {
+  Word word = 0;
+  std::memcpy(&word, &value, sizeof value);
+  return word;
+}
+
+template <class T>
+std::optional<Word> narrowed(long long count) {
+  using Limits = std::numeric_limits<T>;
+  if (double(count) > double(Limits::max()) || double(count) < double(Limits::lowest())) return std::nullopt;
+  return word_of(T(count));
+}
 
 struct Argument {
-  int slot;              // kRows, or a position among the tensors and then the temporaries
-  const TensorMap* map;  // if given, the kernel gets this descriptor in place of the address
+  int slot;                                   // a position among the call's values, or -1
+  const TensorMap* map;                       // if given, the kernel gets this descriptor in place of that address
+  Word bits;                                  // without a slot: a constant,
+  Extent count;                               // or a number that follows m,
+  std::optional<Word> (*convert)(long long);  // in the type that this gives it
+};
+
+constexpr Argument given(int slot) { return {slot, nullptr, 0, {}, nullptr}; }
+constexpr Argument mapped(int slot, const TensorMap* map) { return {slot, map, 0, {}, nullptr}; }
+constexpr Argument constant(Word bits) { return {-1, nullptr, bits, {}, nullptr}; }
+template <class T>
+constexpr Argument counted(Extent count) {
+  return {-1, nullptr, 0, count, narrowed<T>};
+}
+
+struct Zeroed {
+  int slot;
+  Extent bytes;
 };
 
 struct Pass {
   const char* entry;
   Span<Argument> arguments;
   Extent grid[3];
-  unsigned threads, shared_bytes, cluster;
+  unsigned block[3], shared_bytes, cluster;
   bool dependent;
 };
 
@@ -50,7 +82,8 @@ struct Kernel {
   const char* cubin;  // in base64
   Span<Pass> passes;
   Span<Extent> temporaries;
-  Span<bool> takes;  // for each member of Tensors
+  Span<Zeroed> zeroed;
+  Span<bool> takes;  // for each tensor of Tensors
 };
 
 struct Gpu {
@@ -156,19 +189,24 @@ inline CUresult encode(const TensorMap& map, CUdeviceptr address, long long m, C
                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
-inline CUresult launch(const Kernel& kernel, const Pass& pass, int m, CUdeviceptr* addresses, CUstream stream) {
+inline CUresult launch(const Kernel& kernel, const Pass& pass, long long m, Word* words, CUstream stream) {
   CUfunction function;
   if (CUresult error = load(kernel, pass, &function)) return error;
 
   std::vector<CUtensorMap> descriptors(pass.arguments.size);
+  std::vector<Word> numbers(pass.arguments.size);
   std::vector<void*> values;
   for (const Argument& argument : pass.arguments) {
     if (argument.map) {
       CUtensorMap* descriptor = &descriptors[values.size()];
-      if (CUresult error = encode(*argument.map, addresses[argument.slot], m, descriptor)) return error;
+      if (CUresult error = encode(*argument.map, words[argument.slot], m, descriptor)) return error;
       values.push_back(descriptor);
+    } else if (argument.slot >= 0) {
+      values.push_back(&words[argument.slot]);
     } else {
-      values.push_back(argument.slot == kRows ? static_cast<void*>(&m) : &addresses[argument.slot]);
+      const std::optional<Word> number = argument.convert ? argument.convert(argument.count.at(m)) : argument.bits;
+      if (!number) return CUDA_ERROR_INVALID_VALUE;
+      values.push_back(&(numbers[values.size()] = *number));
     }
   }
 
@@ -177,8 +215,9 @@ inline CUresult launch(const Kernel& kernel, const Pass& pass, int m, CUdevicept
   config.gridDimX = unsigned(pass.grid[0].at(m));
   config.gridDimY = unsigned(pass.grid[1].at(m));
   config.gridDimZ = unsigned(pass.grid[2].at(m));
-  config.blockDimX = pass.threads;
-  config.blockDimY = config.blockDimZ = 1;
+  config.blockDimX = pass.block[0];
+  config.blockDimY = pass.block[1];
+  config.blockDimZ = pass.block[2];
   config.sharedMemBytes = pass.shared_bytes;
   config.hStream = stream;
   config.attrs = attributes;
@@ -203,10 +242,9 @@ inline size_t workspace_bytes(const Kernel& kernel, long long m) {
   return bytes;
 }
 
-inline CUresult run(const Kernel& kernel, long long m, std::vector<CUdeviceptr> addresses, CUstream stream,
-                    CUdeviceptr workspace) {
-  for (size_t i = 0; i < addresses.size(); ++i)
-    if (addresses[i] % 16 || kernel.takes.first[i] != (addresses[i] != 0)) return CUDA_ERROR_INVALID_VALUE;
+inline CUresult run(const Kernel& kernel, long long m, std::vector<Word> words, CUstream stream, CUdeviceptr workspace) {
+  for (size_t i = 0; i < kernel.takes.size; ++i)
+    if (words[i] % 16 || kernel.takes.first[i] != (words[i] != 0)) return CUDA_ERROR_INVALID_VALUE;
   if (workspace % 16) return CUDA_ERROR_INVALID_VALUE;
 
   const size_t bytes_to_allocate = workspace ? 0 : workspace_bytes(kernel, m);
@@ -214,11 +252,13 @@ inline CUresult run(const Kernel& kernel, long long m, std::vector<CUdeviceptr> 
     if (CUresult error = cuMemAllocAsync(&workspace, bytes_to_allocate, stream)) return error;
   CUdeviceptr next = workspace;
   for (const Extent& temporary : kernel.temporaries)
-    addresses.push_back(std::exchange(next, next + padded(temporary, m)));
+    words.push_back(std::exchange(next, next + padded(temporary, m)));
 
   CUresult error = CUDA_SUCCESS;
+  for (const Zeroed& zeroed : kernel.zeroed)
+    if (!error) error = cuMemsetD8Async(words[zeroed.slot], 0, size_t(zeroed.bytes.at(m)), stream);
   for (const Pass& pass : kernel.passes)
-    if (!error) error = launch(kernel, pass, int(m), addresses.data(), stream);
+    if (!error) error = launch(kernel, pass, m, words.data(), stream);
   const CUresult freed = bytes_to_allocate ? cuMemFreeAsync(workspace, stream) : CUDA_SUCCESS;
   return error ? error : freed;
 }

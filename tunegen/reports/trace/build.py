@@ -57,7 +57,7 @@ def traced_kernel(family: Family, problem: Problem, gpu: Gpu, config: Config, ma
     for before in openings:
         each = _opened_pass(before, kernel)
         blocks = math.prod(extent_at(size, problem.fields.get(ROWS, 1)) for size in each.grid)
-        grid = Grid(each.entry, blocks, ceil_div(each.threads, 32), warps)
+        grid = Grid(each.entry, blocks, ceil_div(each.thread_count, 32), warps)
         code += f"{before}TunegenTrace {_RECORDER}({grid.earlier_warps}, {grid.warps_in_block});"
         grids.append(grid)
         warps += grid.blocks * grid.warps_in_block

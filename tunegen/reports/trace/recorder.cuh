@@ -6,8 +6,9 @@ class TunegenTrace {
  public:
   __device__ __forceinline__ TunegenTrace(unsigned earlier_warps, unsigned warps_in_block) {
     const unsigned block = blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z);
-    record = (earlier_warps + block * warps_in_block + threadIdx.x / 32) * $record_words;
-    marks = threadIdx.x % 32 ? -2147483647 : 0;  // the other threads count from far below zero
+    const unsigned thread = threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z);
+    record = (earlier_warps + block * warps_in_block + thread / 32) * $record_words;
+    marks = thread % 32 ? -2147483647 : 0;  // the other threads count from far below zero
     unsigned sm;
     asm volatile("mov.u32 %0, %%smid;" : "=r"(sm));
     stamp(record, sm);

@@ -9,7 +9,8 @@ from cuda.bindings import driver
 
 from tunegen.files import StrPath
 from tunegen.kernels.compiler import cached_binary, cached_cubin
-from tunegen.kernels.driver import check, current_device, device_arch, device_gpu, on_device
+from tunegen.kernels.context import check, on_device
+from tunegen.kernels.driver import current_device, device_arch, device_gpu
 from tunegen.kernels.launch import Launch, Pass
 from tunegen.ops import families
 from tunegen.problems import Problem

@@ -1,7 +1,8 @@
-"""Is a kernel's output right? It is judged element by element, in poisoned memory between guard bands."""
+"""Are a kernel's outputs right? They are judged element by element, in poisoned memory between guard bands."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -31,38 +32,80 @@ class Guarded:
         return (torch.cat([self.memory[:_GUARD_BYTES], self.memory[-_GUARD_BYTES:]]) != poison).any()
 
 
-def check(run: Callable[[], object], output: Guarded, expected: Tensor, tolerance: Tensor) -> None:
-    """Raise `Failure` unless `run` writes `expected` to `output`, nothing beside it, and the same bits twice."""
-    output.memory.fill_(_POISON)
-    run()
-    first, breached = output.bytes.clone(), output.breached(_POISON)
-    output.memory.fill_(_OTHER_POISON)
-    run()
-    result = first.view(output.tensor.dtype).view(expected.shape).to(expected.dtype)
-    # Each error in units of its tolerance. Equality covers infinities, and exact types with no tolerance.
-    errors = torch.where(result == expected, 0, (result - expected).abs_().div_(tolerance))
-    rows = errors.view(-1, expected.shape[-1] if expected.dim() else 1)
-    row_errors = torch.linalg.vector_norm(rows, dim=1) / math.sqrt(rows.shape[1])
-    odd_rows = row_errors > (_ODD_ROW_FACTOR * row_errors.median()).clamp(min=_ODD_ROW_SHARE)
-    faults = [breached | output.breached(_OTHER_POISON), (errors <= 1).all(), (first != output.bytes).any()]
-    out_of_bounds, close, differs, has_odd_row = torch.stack([*faults, odd_rows.any()]).tolist()  # the one wait
+class Expected(NamedTuple):
+    """What one output must hold, in a type wide enough to compare in."""
 
-    if out_of_bounds:
+    values: Tensor
+    tolerance: Tensor
+    before: Tensor | None  # what an in-place tensor holds at the start
+
+
+class _Written(NamedTuple):
+    """What one run left in one output."""
+
+    bytes: Tensor
+    breached: Tensor
+
+
+def check(
+    run: Callable[[], object], outputs: Mapping[str, Guarded], expected: Mapping[str, Expected], repeatable: bool
+) -> None:
+    """Raise `Failure` unless `run` writes what is expected, nothing beside it and, if asked, the same bits twice."""
+    first, second = (_run_in(poison, run, outputs, expected) for poison in (_POISON, _OTHER_POISON))
+    for name, output in outputs.items():
+        try:
+            _judge(first[name], second[name], output.tensor.dtype, expected[name], repeatable)
+        except Failure as failure:
+            raise Failure(failure.status, f"in {name}, {failure}") if len(outputs) > 1 else failure from None
+
+
+def _run_in(
+    poison: int, run: Callable[[], object], outputs: Mapping[str, Guarded], expected: Mapping[str, Expected]
+) -> dict[str, _Written]:
+    for name, output in outputs.items():
+        output.memory.fill_(poison)
+        if (before := expected[name].before) is not None:
+            output.tensor.copy_(before)
+    run()
+    return {name: _Written(output.bytes.clone(), output.breached(poison)) for name, output in outputs.items()}
+
+
+def _judge(first: _Written, second: _Written, dtype: torch.dtype, expected: Expected, repeatable: bool) -> None:
+    breached, differs = torch.stack([first.breached | second.breached, (first.bytes != second.bytes).any()]).tolist()
+    if breached:
         raise Failure(Status.OUT_OF_BOUNDS, "it wrote outside its output")
     if differs:
-        untouched = ((first == _POISON) & (output.bytes == _OTHER_POISON)).view(expected.numel(), -1).all(1)
+        still_poison = (first.bytes == _POISON) & (second.bytes == _OTHER_POISON)
+        untouched = still_poison.view(expected.values.numel(), -1).all(1)
         if untouched.any():
             raise Failure(Status.UNWRITTEN, f"it left {_share(untouched)} unwritten")
-    if not close:
-        wrong = ~(errors <= 1)
+    _compare(first.bytes.view(dtype), expected)
+    if differs and repeatable:
+        raise Failure(Status.UNREPEATABLE, "two runs on the same inputs gave different bits")
+    if differs:
+        _compare(second.bytes.view(dtype), expected)
+
+
+def _compare(result: Tensor, expected: Expected) -> None:
+    values, tolerance, _ = expected
+    result = result.view(values.shape).to(values.dtype)
+    # Each error in units of its tolerance. Equality covers infinities, and exact types with no tolerance.
+    errors = torch.where(result == values, 0, (result - values).abs_().div_(tolerance))
+    wrong = ~(errors <= 1)
+    if wrong.any():
         # Not torch's unravel_index, whose first call spends a candidate's time limit on imports.
         where = tuple(map(int, np.unravel_index(int(wrong.byte().argmax()), wrong.shape)))
-        example = f"{list(where)} is {result[where].item():.6g}, not {expected[where].item():.6g}"
+        example = f"{list(where)} is {result[where].item():.6g}, not {values[where].item():.6g}"
         raise Failure(Status.WRONG, f"it got {_share(wrong)} wrong: {example}")
-    if has_odd_row and rows.shape[1] >= _ODD_ROW_LEAST_LENGTH:
+    if values.dim() and values.shape[-1] >= _ODD_ROW_LEAST_LENGTH:
+        _compare_rows(errors.view(-1, values.shape[-1]))
+
+
+def _compare_rows(errors: Tensor) -> None:
+    row_errors = torch.linalg.vector_norm(errors, dim=1) / math.sqrt(errors.shape[1])
+    limit = (_ODD_ROW_FACTOR * row_errors.median()).clamp(min=_ODD_ROW_SHARE)
+    if (row_errors > limit).any():
         raise Failure(Status.WRONG, f"row {int(row_errors.argmax())} is much further off than the others")
-    if differs:
-        raise Failure(Status.UNREPEATABLE, "two runs on the same inputs gave different bits")
 
 
 def _share(elements: Tensor) -> str:

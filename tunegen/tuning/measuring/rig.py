@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 
 import torch
 
@@ -26,27 +26,25 @@ _LEAST_LAPS, _MOST_LAPS = 3, 7
 class _Rig:
     """What is kept from one candidate to the next."""
 
-    def __init__(self, problem: Problem, device: int) -> None:
-        self.problem, self.device = problem, device
+    def __init__(self, device: int) -> None:
+        self.device = device
         self.watch = Watch(device)
         self.best_us = math.inf
         self._workloads: dict[tuple[Problem, bool], Workload] = {}
 
     def workload(self, problem: Problem, timed: bool) -> Workload:
         """Everything that is slow the first time is done here, outside a candidate's time limit."""
-        if (problem, timed) not in self._workloads:
+        if (workload := self._workloads.get((problem, timed))) is None:
             workload = Workload(problem, self.device)
-            with suppress(Failure):
-                workload.check(lambda *addresses: None)
-            if timed:
-                workload.calls(lambda *addresses: None)
-            self._workloads[problem, timed] = workload
-        return self._workloads[problem, timed]
+            workload.prepare(timed)
+            if problem == problem.without_variants():  # few kernels are checked in another variant
+                self._workloads[problem, timed] = workload
+        return workload
 
     @contextmanager
-    def loaded(self, binary: Binary) -> Iterator[Launcher]:
+    def loaded(self, binary: Binary, problem: Problem) -> Iterator[Launcher]:
         try:
-            launcher = Launcher(binary.cubin, binary.launch, list(self.problem.tensors), self.device)
+            launcher = Launcher(binary.cubin, binary.launch, list(problem.tensors), self.device)
             yield launcher
         except Failure:
             self._workloads.clear()  # a faulty kernel may have written to them
@@ -62,8 +60,9 @@ class _Rig:
 
 @functools.lru_cache(maxsize=1)
 def _rig(problem: Problem, device: int) -> _Rig:
+    """A new one for each problem."""
     start(device)
-    return _Rig(problem, device)
+    return _Rig(device)
 
 
 @functools.cache
@@ -87,7 +86,7 @@ def trial(problem: Problem, device: int, binary: Binary, timeout: float, drop_lo
     rig = _rig(problem, device)
     workload = rig.workload(problem, timed=True)
     rig.watch.look_now_and_then()
-    with time_limit(timeout), rig.loaded(binary) as launcher:
+    with time_limit(timeout), rig.loaded(binary, problem) as launcher:
         workload.check(launcher)
         measurement = _time_briefly(workload, launcher, rig.best_us if drop_losers else math.inf)
     rig.best_us = min(rig.best_us, measurement.time_us or math.inf)
@@ -118,14 +117,17 @@ def _time_briefly(workload: Workload, launcher: Launcher, best_us: float) -> Mea
 
 
 def verify(problem: Problem, device: int, binary: Binary, timeout: float) -> Measurement:
-    rig = _rig(problem, device)
+    """Check a finalist at both ends of its bucket, on all of its op's inputs. `problem` may have any variants."""
+    usual = problem.without_variants()
+    rig = _rig(usual, device)
+    variants = [f"{name}={value}" for name, value in problem.values if value != getattr(usual, name)]
     for end in problem.bucket_ends():
         workload = rig.workload(end, timed=False)
         try:
-            with time_limit(timeout), rig.loaded(binary) as launcher:
-                workload.check(launcher)
+            with time_limit(timeout), rig.loaded(binary, end) as launcher:
+                workload.check_all(launcher)
         except Failure as failure:
-            raise Failure(failure.status, f"on {end}, {failure}") from None
+            raise Failure(failure.status, f"on {' '.join([str(end), *variants])}, {failure}") from None
     return Measurement(Status.OK)
 
 
@@ -133,7 +135,7 @@ def race(problem: Problem, device: int, binaries: Sequence[Binary]) -> Race:
     rig = _rig(problem, device)
     workload = rig.workload(problem, timed=True)
     with ExitStack() as stack:
-        entrants = [workload.calls(stack.enter_context(rig.loaded(binary))) for binary in binaries]
+        entrants = [workload.calls(stack.enter_context(rig.loaded(binary, problem))) for binary in binaries]
         *laps, floor = _run_laps([*entrants, floor_calls(problem.cold_bytes)], rig.watch)
     shared = rig.watch.saw_others()
     _rig.cache_clear()

@@ -2,65 +2,146 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from tunegen.errors import InvalidValue
+from tunegen.kernels.driver import device_gpu
 from tunegen.kernels.launch import ROWS
 from tunegen.problems import Problem
-from tunegen.tuning.measuring.checking import Guarded, check
+from tunegen.runtime.serving import load
+from tunegen.tuning.measuring import Failure
+from tunegen.tuning.measuring.checking import Expected, Guarded, check
 from tunegen.tuning.measuring.timing import Call, copies
+from tunegen.winners.defaults import default_config
 
 Launches = Callable[..., object]
-"""A `Launcher`: it takes `m` and the addresses of the problem's tensors."""
+"""A `Launcher`: it takes `m`, the addresses of the problem's tensors, and its scalars."""
+
+Inputs = Mapping[str, Any]
 
 
 class Workload:
-    """Fresh random inputs for one problem. Its calls are valid for as long as it lives."""
+    """Fresh random inputs for one problem. Its calls are valid for as long as it lives.
+
+    Kernels never write to `inputs`: they get a copy of each in-place tensor.
+    """
 
     def __init__(self, problem: Problem, device: int | torch.device) -> None:
         self.problem = problem
         self._device = torch.device("cuda", device) if isinstance(device, int) else device
-        generator = torch.Generator(self._device)
-        generator.seed()
-        given = problem.op.inputs(problem, generator)
-        guarded = {name: Guarded(spec, self._device) for name, spec in problem.tensors.items()}
-        self._output = guarded.pop(problem.output_name)
-        self.inputs = {name: each.tensor.copy_(given[name]) for name, each in guarded.items()}
-        self._settle()
+        self._generator = torch.Generator(self._device)
+        self._generator.seed()
+        defaults = {name: scalar.default for name, scalar in problem.op.scalars.items()}
+        given = defaults | problem.op.inputs(problem, self._generator)
+        self.inputs = self._guarded({name: given[name] for name in (*problem.input_specs, *defaults)})
+        self._outputs = {name: Guarded(spec, self._device) for name, spec in problem.output_specs.items()}
+        for name in self._outputs.keys() & self.inputs.keys():
+            self._outputs[name].tensor.copy_(self.inputs[name])
+        self._synchronize()
 
     def check(self, launcher: Launches) -> None:
         """Raises `Failure`, with a status and a reason."""
-        check(self.call(launcher), self._output, *self._reference)
+        check(self.call(launcher), self._outputs, self._expected, self.problem.op.repeatable)
+
+    def check_all(self, launcher: Launches) -> None:
+        """As `check`, and then on the op's other inputs too."""
+        self.check(launcher)
+        for number, (inputs, expected) in enumerate(self._other_cases, 1):
+            try:
+                check(self._bind(launcher, inputs), self._outputs, expected, self.problem.op.repeatable)
+            except Failure as failure:
+                raise Failure(failure.status, f"with set {number} of the op's other inputs, {failure}") from None
+
+    def prepare(self, timed: bool) -> None:
+        """Do now what is slow the first time: the reference, and the cold copies or the other inputs."""
+        _ = self._cold_copies if timed else self._other_cases
+
+        def right(*arguments: object) -> None:
+            for name, output in self._outputs.items():
+                output.tensor.copy_(self._expected[name].values)
+
+        for launcher in (right, lambda *arguments: None):  # between them, they load the kernels that a check uses
+            with suppress(Failure):
+                self.check(launcher)
 
     def call(self, launcher: Launches) -> Call:
         return self._bind(launcher, self.inputs)
 
     def calls(self, launcher: Launches) -> list[Call]:
         """One call for each cold copy."""
-        return [self._bind(launcher, inputs) for inputs in self._cold_copies]
+        return [self._bind(launcher, self.inputs, copy) for copy in self._cold_copies]
 
     @functools.cached_property
-    def _reference(self) -> tuple[Tensor, Tensor]:
-        """The expected output and each element's tolerance, in a type wide enough to compare in."""
-        expected = self.problem.op.reference(self.problem, self.inputs)
-        tolerance = self.problem.op.tolerance(self.problem, self.inputs, expected)
-        wide = torch.float32 if self._output.tensor.itemsize <= 2 else torch.float64
-        expected = expected.reshape(self._output.tensor.shape).to(wide).contiguous()
-        return expected, torch.as_tensor(tolerance, device=self._device).to(wide)
+    def _expected(self) -> dict[str, Expected]:
+        return self._expect(self.inputs)
 
     @functools.cached_property
-    def _cold_copies(self) -> list[dict[str, Tensor]]:
-        cold, count = list(self.problem.cold), copies(self.problem.cold_bytes)
-        made = [self.inputs | {name: self.inputs[name].clone() for name in cold} for _ in range(count)]
-        self._settle()
+    def _other_cases(self) -> list[tuple[Inputs, dict[str, Expected]]]:
+        changes = self.problem.op.other_inputs(self.problem, self.inputs, self._generator)
+        every = [self.inputs | self._guarded(change) for change in changes]
+        self._synchronize()
+        return [(inputs, self._expect(inputs)) for inputs in every]
+
+    @functools.cached_property
+    def _cold_copies(self) -> list[dict[str, Any]]:
+        problem = self.problem
+        made = problem.op.cold_copies(problem, self.inputs, copies(problem.cold_bytes), self._generator)
+        for name, spec in problem.input_specs.items():
+            for tensor in (copy[name] for copy in made if name in copy):
+                fits = (tensor.shape, tensor.dtype) == (tuple(spec.shape), getattr(torch, spec.dtype))
+                if not fits or not tensor.is_contiguous() or tensor.device != self._device:
+                    raise InvalidValue(f"a cold copy of {name} must be a contiguous {spec} on {self._device}")
+        self._synchronize()
         return made
 
-    def _bind(self, launcher: Launches, inputs: Mapping[str, Tensor]) -> Call:
-        addresses = [tensor.data_ptr() for tensor in (*inputs.values(), self._output.tensor)]
-        return functools.partial(launcher, self.problem.fields.get(ROWS, 1), *addresses)
+    def _guarded(self, inputs: Inputs) -> dict[str, Any]:
+        specs, scalars = self.problem.input_specs, self.problem.op.scalars
+        return {
+            name: scalars[name].read(name, value)
+            if name in scalars
+            else Guarded(specs[name], self._device).tensor.copy_(value)
+            for name, value in inputs.items()
+        }
 
-    def _settle(self) -> None:
+    def _expect(self, inputs: Inputs) -> dict[str, Expected]:
+        problem, op = self.problem, self.problem.op
+        reference = op.reference(problem, inputs) if op.has_reference else self._by_default_config(inputs)
+        values, tolerances = map(problem.by_output, (reference, op.tolerance(problem, inputs, reference)))
+        expected = {}
+        for name, output in self._outputs.items():
+            wide = torch.float32 if output.tensor.itemsize <= 2 else torch.float64
+            tolerance = torch.as_tensor(tolerances[name], device=self._device).to(wide)
+            value = values[name].reshape(output.tensor.shape).to(wide).contiguous()
+            expected[name] = Expected(value, tolerance, inputs.get(name))
+        return expected
+
+    def _by_default_config(self, inputs: Inputs) -> Tensor | dict[str, Tensor]:
+        """What stands in for a missing reference."""
+        for name, output in self._outputs.items():
+            output.bytes.zero_()
+            if name in inputs:
+                output.tensor.copy_(inputs[name])
+        self._bind(default_launcher(self.problem, self._device.index), inputs)()
+        results = {name: output.tensor.to(torch.float64, copy=True) for name, output in self._outputs.items()}
+        return results if len(results) > 1 else results[self.problem.output_name]
+
+    def _bind(self, launcher: Launches, inputs: Inputs, cold_copy: Inputs | None = None) -> Call:
+        values = {**inputs, **{name: output.tensor for name, output in self._outputs.items()}, **(cold_copy or {})}
+        addresses = [values[name].data_ptr() for name in self.problem.tensors]
+        scalars = [values[name] for name in self.problem.op.scalars]
+        return functools.partial(launcher, self.problem.fields.get(ROWS, 1), *addresses, *scalars)
+
+    def _synchronize(self) -> None:
         """A kernel with dependent launch reads its weights without waiting for whatever wrote them."""
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
+
+
+def default_launcher(problem: Problem, device: int) -> Launches:
+    gpu = device_gpu(device)
+    family, config = default_config(problem, gpu)
+    return load(family.render(problem, gpu, config), problem, device)
