@@ -15,6 +15,7 @@ from tunegen.kernels.compile_options import CompileOptions
 from tunegen.kernels.gpus import Gpu
 from tunegen.kernels.launch import ROWS, Launch, Pass, TensorMap
 from tunegen.kernels.origins import ORIGIN, with_line_directives
+from tunegen.kernels.sifting import accepted_configs
 from tunegen.kernels.space import Config, Space
 from tunegen.kernels.templating import Illegal, environment, located_errors, make_launch, require
 from tunegen.kernels.text import read_source
@@ -75,6 +76,11 @@ class Family:
     def promising_configs(self, problem: Problem, gpu: Gpu) -> Iterator[Config]:
         """Those worth a trial."""
         return self._sift(_strict_names(problem, gpu), {})
+
+    def candidates(self, problem: Problem, gpu: Gpu, promising: bool) -> list[Config]:
+        """The promising configs, or the legal ones. Of a very large space, a sample of them."""
+        names = (_strict_names if promising else _names)(problem, gpu)
+        return accepted_configs(self.space.knobs, functools.partial(self._verdict, names))
 
     @functools.cached_property
     def _template(self) -> jinja2.Template:

@@ -24,9 +24,17 @@ def default_config(problem: Problem, gpu: Gpu) -> tuple[Family, Config]:
             if accepts(family, problem, gpu, config):
                 return family, config
     for family in families:
-        if legal := list(family.legal_configs(problem, gpu)):
-            return family, min(legal, key=lambda config: family.space.distance(config, family.space.default))
+        if legal := family.candidates(problem, gpu, promising=False):
+            return family, _closest(family, problem, gpu, legal)
     raise nothing_legal(problem, gpu, families_of(problem.op))
+
+
+def _closest(family: Family, problem: Problem, gpu: Gpu, legal: list[Config]) -> Config:
+    """`legal` may be a sample, which would lack the default's own neighbours."""
+    space = family.space
+    neighbours = ({**space.default, knob: value} for knob, values in space.knobs.items() for value in values)
+    options = [*legal, *(config for config in neighbours if family.is_legal(problem, gpu, config))]
+    return min(options, key=lambda config: space.distance(config, space.default))
 
 
 def nothing_legal(problem: Problem, gpu: Gpu, names: Iterable[str]) -> TunegenError:

@@ -28,8 +28,7 @@ def usable_cores() -> int:
 
 
 def sift(problem: Problem, gpu: Gpu, name: str, promising: bool) -> list[Config]:
-    family = families()[name]
-    return list((family.promising_configs if promising else family.legal_configs)(problem, gpu))
+    return families()[name].candidates(problem, gpu, promising)
 
 
 def code_hash(problem: Problem, gpu: Gpu, name: str, config: Config) -> str | None:
