@@ -51,6 +51,7 @@ def affordable(command, on_gpu):
     command = command.rstrip().removesuffix(NEEDS_GPU)
     if not command.startswith("tunegen tune "):
         return command if on_gpu else None
+    command = re.sub(r"--budget \S+", "", command) if on_gpu else command
     return command + ("--budget 2" if on_gpu and not TAKES_MINUTES.search(command) else "--dry-run")
 
 
@@ -71,8 +72,8 @@ def script_of(page, on_gpu):
 
 
 def run_page(page, folder, on_gpu=False):
-    if not (script := script_of(page, on_gpu)).strip():
-        return
+    script = script_of(page, on_gpu)
+    assert script.strip(), "nothing on this page runs"
     shutil.copytree(ROOT / "examples", folder / "examples")
     if CHECKPOINT in script:
         write_folder(folder / CHECKPOINT, *packed_model("awq_gemm")[:2])
@@ -86,13 +87,17 @@ def run_page(page, folder, on_gpu=False):
     assert done.returncode == 0, done.stderr
 
 
-@every_page
+@pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))], ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path):
+    if not script_of(page, on_gpu=False).strip():
+        pytest.skip("all of its examples need a GPU, so they were only parsed")
     run_page(page, tmp_path)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("page", [page for page in PAGES if NEEDS_GPU in page.read_text("utf-8")], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if any(NEEDS_GPU in code for *_, code in examples(page))], ids=lambda p: p.name
+)
 def test_the_examples_that_need_a_gpu_run(page, tmp_path):
     run_page(page, tmp_path, on_gpu=True)
 
@@ -108,6 +113,12 @@ def test_the_examples_that_need_a_gpu_run(page, tmp_path):
 def test_a_broken_example_is_caught(block, named, tmp_path):
     (page := tmp_path / "page.md").write_text(f"# A page\n{block}\n")
     with pytest.raises(Exception, match=named):
+        run_page(page, tmp_path)
+
+
+def test_a_page_with_nothing_to_run_does_not_pass(tmp_path):
+    (page := tmp_path / "page.md").write_text("# A page\n```text\ntunegen list\n```\n")
+    with pytest.raises(AssertionError, match="nothing on this page runs"):
         run_page(page, tmp_path)
 
 

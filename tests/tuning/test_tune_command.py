@@ -136,3 +136,13 @@ def test_a_model_is_planned_and_then_tuned_in_every_bucket(tune, two_families, t
     assert status == 0
     assert len([each for each in problems if (each["n"], each["k"], each["dtype"]) == (256, 128, "float16")]) == 11
     assert err.index("down_proj") < err.index("to tune") < err.index("trials")
+
+
+def test_a_dry_run_of_a_model_prints_a_line_a_layer_and_then_what_is_not_served(tune, tmp_path, monkeypatch):
+    monkeypatch.setattr("tunegen.tuning.dry_run.compile_samples", lambda *_: [])
+    sizes = {"hidden_size": 512, "intermediate_size": 1408, "num_attention_heads": 8, "num_hidden_layers": 2}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **sizes}))
+    status, out, err = tune("--model", tmp_path, "--tp", 2, "--dry-run")
+    shapes = [line.split(" int4")[0] for line in out.splitlines()]
+    assert (status, shapes) == (0, ["256 x 512", "512 x 256", "704 x 512", "768 x 512", "1408 x 512"])
+    assert err.splitlines()[-2].startswith("not served: mlp.down_proj") and len(err.splitlines()) == 3

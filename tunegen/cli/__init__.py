@@ -11,6 +11,7 @@ import typer
 import tunegen
 from tunegen.cli import commands
 from tunegen.cli.output import print_note
+from tunegen.cli.parsing import StrictCommand
 from tunegen.cli.streams import guarded_streams
 from tunegen.errors import TunegenError
 
@@ -33,7 +34,8 @@ def application() -> typer.Typer:
     app = typer.Typer(help=tunegen.__doc__, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_own_options)
     for module in pkgutil.iter_modules(commands.__path__):
-        app.command(module.name)(importlib.import_module(f"{commands.__name__}.{module.name}").command)
+        command = importlib.import_module(f"{commands.__name__}.{module.name}").command
+        app.command(module.name, cls=StrictCommand)(command)
     return app
 
 

@@ -8,7 +8,6 @@ from tunegen.problems import Problem
 
 _MOST_TRIALS = 1_000_000
 _MOST_SECONDS = 30 * 24 * 3600
-_COMPILING_SECONDS, _TIMING_SECONDS, _FINAL_ROUND_SECONDS = 0.4, 0.02, 1.5  # roughly
 _UNITS = {
     **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
     **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
@@ -39,11 +38,6 @@ class Budget:
 
     def share_spent(self, trials: int, seconds: float) -> float:
         return min(trials / self.trials, seconds / self.seconds if self.seconds else 1, 1)
-
-    def rough_seconds(self, cores: int) -> float:
-        """A guess for planning. All cores compile, while the GPU times one candidate after another."""
-        trial_seconds = max(_COMPILING_SECONDS / cores, _TIMING_SECONDS)
-        return max(self.seconds, self.trials * trial_seconds) + _FINAL_ROUND_SECONDS
 
 
 # The trials are for a machine with few cores, which would get too little done in the seconds.

@@ -11,15 +11,13 @@ from typing import NamedTuple
 from tunegen.kernels import driver
 from tunegen.kernels.gpus import ARCH_WITHOUT_A_GPU, Gpu
 from tunegen.problems import Problem
-from tunegen.tuning.budget import Budget, neighbours
 from tunegen.tuning.candidate import Candidate
 from tunegen.tuning.measuring.builder import Builder
-from tunegen.tuning.measuring.building import Binary, usable_cores
+from tunegen.tuning.measuring.building import Binary
 from tunegen.tuning.settings import Settings
 from tunegen.winners.defaults import nothing_legal
 
 _SAMPLES = 2  # of each family
-_START_SECONDS = 6  # for the workers to load torch and start CUDA
 
 
 class Sample(NamedTuple):
@@ -35,16 +33,6 @@ def target(arch: str | None) -> Gpu:
         return Gpu.of_architecture(arch) if arch else driver.device_gpu(driver.current_device())
     except driver.NoGpu:
         return Gpu.of_architecture(ARCH_WITHOUT_A_GPU)
-
-
-def rough_seconds(problems: Sequence[Problem], settings: Settings) -> float:
-    """How long tuning them all might take on this machine."""
-    seen: set[Problem] = set()
-    budgets: list[Budget] = []
-    for problem in problems:
-        budgets.append(settings.budget_for(not seen.isdisjoint(neighbours(problem))))
-        seen.add(problem)
-    return _START_SECONDS + sum(budget.rough_seconds(usable_cores()) for budget in budgets)
 
 
 def compile_samples(problems: Sequence[Problem], settings: Settings, gpu: Gpu) -> list[Sample]:

@@ -6,9 +6,10 @@ from typing import Annotated
 from typer import Exit, Option
 
 from tunegen.cli import options
-from tunegen.cli.output import knobs_text, print_json, print_note, print_table
-from tunegen.errors import InvalidValue, TunegenError
+from tunegen.cli.output import print_json, print_note
+from tunegen.errors import InvalidValue
 from tunegen.files import Destination
+from tunegen.names import canonical_name
 from tunegen.problems import Problem
 from tunegen.tuning.budget import Budget
 from tunegen.tuning.settings import TIMEOUT_SECONDS, Settings
@@ -59,7 +60,9 @@ def command(
         ),
         "--tp needs --model": tp is not None and model is None,
         "give --model or --shape, not both": model is not None and shapes,
-        f"--model tunes {options.DEFAULT_OP}, so it takes no --op {op}": model and op not in (None, options.DEFAULT_OP),
+        f"--model tunes the ops that its layers need, so it takes no --op {op}": (
+            model and op and canonical_name(op) != options.DEFAULT_OP
+        ),
         "--arch needs --dry-run: tuning measures the GPU that is there": arch is not None and not dry_run,
         "--record runs on this machine, so it takes no --ray": record and ray is not None,
     }
@@ -84,11 +87,15 @@ def command(
         problems = [problem for plan in plans for problem in plan.problems]
         notes = list(dict.fromkeys(note for plan in plans for note in plan.notes))
     check_database(db)
+    if dry_run:
+        from tunegen.cli.dry_run_output import rehearse
+        from tunegen.tuning.dry_run import target
+
+        rehearse(settings.plan(problems), notes, settings, target(arch), db, as_json)
+        return
     for note in notes:
         print_note(note)
-    if dry_run:
-        _rehearse(settings.plan(problems), settings, arch, notes, as_json)
-    elif problems:
+    if problems:
         _tune(settings.plan(problems), settings, ray, db, as_json)
     else:
         raise InvalidValue(f"{model} has no layer that tunegen can serve")
@@ -96,10 +103,12 @@ def command(
 
 def _tune(problems: Sequence[Problem], settings: Settings, ray: str | None, db: Path | None, as_json: bool) -> None:
     from tunegen.cli import tuning_output as output
+    from tunegen.cli.dry_run_output import estimate_text
     from tunegen.tuning import api
+    from tunegen.tuning.estimate import estimate
 
     if len(problems) > 1 and ray is None:
-        print_note(_estimate(problems, settings))
+        print_note(estimate_text(problems, settings, estimate(problems, settings, db)))
     bar, status = output.Bar(len(problems)), 0
     if ray is None:
         results = api.tune_here(problems, settings, db, bar.move)
@@ -121,36 +130,3 @@ def _tune(problems: Sequence[Problem], settings: Settings, ray: str | None, db: 
         output.print_winners(outcomes)
         output.print_side_by_side(outcomes, "group_size")
     raise Exit(status or int(any(outcome.error for outcome in outcomes)))
-
-
-def _rehearse(problems: list[Problem], settings: Settings, arch: str | None, notes: list[str], as_json: bool) -> None:
-    from tunegen.tuning import dry_run
-
-    gpu = dry_run.target(arch)
-    if problems and not as_json:
-        print("\n".join(map(str, problems)), flush=True)
-    compiling = f"{_estimate(problems, settings)}; compiling a few candidates for {gpu.arch}"
-    print_note(compiling if problems else "There is nothing to tune.")
-    samples = dry_run.compile_samples(problems, settings, gpu)
-    if as_json:
-        compiled = [
-            {"problem": problem.fields, "template": name, "config": config, "cubin_bytes": size, "error": error}
-            for problem, (name, config), _, size, error in samples
-        ]
-        plan = {"problems": [problem.fields for problem in problems], "notes": notes}
-        seconds = round(dry_run.rough_seconds(problems, settings))
-        print_json(plan | {"arch": gpu.arch, "estimated_seconds": seconds, "compiled": compiled})
-    elif samples:
-        print()
-        rows = [[problem, name, among, size, knobs_text(config)] for problem, (name, config), among, size, _ in samples]
-        print_table([f"compiled for {gpu.arch}", "template", "candidates", "cubin bytes", "config"], rows)
-    if failed := next((sample for sample in samples if sample.error), None):
-        raise TunegenError(f"{failed.candidate.family} does not compile: {str(failed.error).splitlines()[0]}")
-
-
-def _estimate(problems: Sequence[Problem], settings: Settings) -> str:
-    from tunegen.cli.tuning_output import duration_text
-    from tunegen.tuning.dry_run import rough_seconds
-
-    count = f"{len(problems)} problem{'s' * (len(problems) > 1)}"
-    return count if settings.record else f"{count}, roughly {duration_text(rough_seconds(problems, settings))} to tune"
