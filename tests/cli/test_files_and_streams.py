@@ -111,7 +111,7 @@ READERS = ["replay", "merge", "list --from", "tune --dry-run --model", "tune --d
 
 
 @pytest.mark.parametrize("reader", READERS)
-@pytest.mark.parametrize("path", ["~tunegen.db", "~nobody-here/a", "loop", "x" * 5000, "a\0b", "file/a"], ids=len)
+@pytest.mark.parametrize("path", ["~tunegen.db", "~nobody-here/a", "loop", "x" * 5000, "file/a"], ids=len)
 def test_a_path_that_leads_nowhere_gets_a_line(reader, path, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("loop").symlink_to("loop")

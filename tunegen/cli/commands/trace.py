@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -7,7 +6,7 @@ from tunegen.cli import options
 from tunegen.cli.output import knobs_text, print_json, print_note, print_table
 from tunegen.files import Destination
 
-Output = Annotated[Path, Option("--output", "-o", help="The Chrome trace to write.")]
+Output = Annotated[str, Option("--output", "-o", metavar="FILE", help="The Chrome trace to write.")]
 Marks = Annotated[int | None, Option("--marks", metavar="N", help="Room for this many marks in each warp's record.")]
 
 
@@ -18,7 +17,7 @@ def command(
     group_size: options.GroupSize = None,
     zero_point: options.ZeroPoint = None,
     dtype: options.Dtype = None,
-    output: Output = Path("trace.json"),
+    output: Output = "trace.json",
     marks: Marks = None,
     folders: options.From = None,
     db: options.Db = None,
@@ -33,7 +32,7 @@ def command(
 
     options.load_folders(folders)
     problem = options.only(options.problems_from(shapes, op, format, group_size, zero_point, dtype))
-    destination = Destination(output)
+    destination = Destination(output, db)
     device_gpu(current_device())  # with no GPU, say so before loading torch
 
     from tunegen.reports.trace.recording import trace
