@@ -11,7 +11,7 @@ from tunegen import TunegenError, files
 from tunegen.cli.tuning_output import Bar
 from tunegen.tuning.api import tune_here
 from tunegen.tuning.budget import Budget
-from tunegen.tuning.settings import Settings
+from tunegen.tuning.settings import TuneSettings
 from tunegen.winners.freshness import problem_of
 from tunegen.winners.tables import dump_table, key_of, read_table
 
@@ -29,7 +29,7 @@ def table_of(gpu, tables):
 def make_table(scratch, budget=None):
     """`scratch` is a database that lasts until the table is written, so that an interrupted run goes on."""
     tables = {path: read_table(path) for path in sorted(files.SHIPPED_TABLES.glob("*.json"))}
-    settings = Settings(budget and Budget.read(budget))
+    settings = TuneSettings(budget and Budget.read(budget))
     problems = settings.plan(filter(None, (problem_of(row) for rows in tables.values() for row in rows)))
     bar = Bar(len(problems))
     with bar.progress:

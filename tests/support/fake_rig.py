@@ -38,6 +38,8 @@ def trial(problem, device, binary, timeout, drop_losers):
 def verify(problem, device, binary, timeout):
     if _fault(binary) == "short_bucket":
         raise Failure(Status.WRONG, "wrong at the bucket's low end")
+    if getattr(problem, "negated", False) and binary.launch.passes[0].threads > 32:
+        raise Failure(Status.WRONG, "wrong when negated")
     return Measurement(Status.OK)
 
 

@@ -14,7 +14,7 @@ from tunegen.ops import get_op
 from tunegen.tuning.budget import Budget
 from tunegen.tuning.cluster import tune_on_cluster
 from tunegen.tuning.ray_session import staying_local
-from tunegen.tuning.settings import Settings
+from tunegen.tuning.settings import TuneSettings
 
 FOLDER = Path(sys.argv[1])
 MARK = FOLDER / "doomed node is busy"
@@ -36,7 +36,7 @@ def connect(timeout, cores):
 
 def tune(cluster, *sizes):
     problems = [get_op("triple").problem(m=8, n=n) for n in sizes]
-    outcomes = tune_on_cluster(problems, Settings(Budget(32)), None, cluster.address, connect=connect)
+    outcomes = tune_on_cluster(problems, TuneSettings(Budget(32)), None, cluster.address, connect=connect)
     return sorted([each.problem.n, each.gpu.name, each.state] for each in outcomes)
 
 

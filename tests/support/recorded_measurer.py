@@ -37,6 +37,9 @@ class RecordedMeasurer:
             return Measurement(Status.LAUNCH_ERROR, "it failed when it was recorded", code_hash=code_hash)
         return Measurement(Status.OK, "", score, score, code_hash)
 
+    def verify_variants(self, problem: Problem, candidate: Candidate) -> Measurement:
+        return Measurement(Status.OK)
+
     def race(self, problem: Problem, candidates: Sequence[Candidate]) -> Race:
         scores = [score for candidate in candidates if (score := self._recording.score(candidate))]
         return Race([Laps([score], [score]) for score in scores])

@@ -14,7 +14,7 @@ from tunegen.kernels.gpus import Gpu
 from tunegen.ops import get_op
 from tunegen.tuning import cluster
 from tunegen.tuning.ray_session import connected, staying_local
-from tunegen.tuning.settings import Settings
+from tunegen.tuning.settings import TuneSettings
 from tunegen.tuning.store import Store
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
@@ -54,5 +54,5 @@ def test_a_local_cluster_stores_its_results_in_the_users_home_and_not_in_rays(tm
     monkeypatch.delenv("XDG_DATA_HOME", raising=False)
     monkeypatch.setattr(cluster, "connected", lambda address: staying_local())
     monkeypatch.setattr(cluster, "_kinds_of_gpu", lambda ray, connect: {})
-    list(cluster.tune_on_cluster([], Settings(), db, "local"))
+    list(cluster.tune_on_cluster([], TuneSettings(), db, "local"))
     assert list(tmp_path.rglob("*.db")) == [tmp_path / expected]

@@ -1,5 +1,6 @@
 """The real worker processes and compiler, with a stand-in for the GPU inside the worker."""
 
+import dataclasses
 import json
 import os
 import signal
@@ -15,6 +16,7 @@ import tunegen
 from tunegen.cli import main
 from tunegen.ops import get_op
 from tunegen.tuning import api
+from tunegen.tuning.history import latest
 from tunegen.tuning.measuring import Failure
 from tunegen.tuning.measuring.workers import Workers
 from tunegen.tuning.store import Store
@@ -66,11 +68,41 @@ def test_tuning_from_a_thread_serves_at_once_and_edited_code_is_measured_again(p
     assert tunegen.lookup("triple", m=8, n=64, gpu=GPU.name) == ("planted", first.config, first.time_us, "exact")
 
     template = folder / "planted.cu.j2"
-    template.write_text(template.read_text().replace("factor = 3;", "factor = 3.0f;"))
+    template.write_text(template.read_text().replace("factor = 3;", "factor = 3 + m / 9999;"))
     tunegen.load_folder(folder)
     assert tunegen.lookup("triple", m=8, n=64, gpu=GPU.name).match == "stale"
-    assert tunegen.tune("triple", m=3, n=64, budget=2).code_hash != first.code_hash
+    assert tunegen.tune("triple", m=3, n=64, budget=2).binary_hash != first.binary_hash
     assert tunegen.lookup("triple", m=8, n=64, gpu=GPU.name).match == "exact"
+
+
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+    tunegen.load_folder(path.parent)
+
+
+def test_an_edit_that_leaves_the_binary_as_it_was_needs_no_new_trial(planted):
+    folder = planted()
+    first = tunegen.tune("triple", m=8, n=64, budget=2)
+    with Store() as store:
+        trials = store.trials(problem := get_op("triple").problem(m=8, n=64), GPU)
+        edit(folder / "planted.cu.j2", "factor", "multiplier")
+        again = tunegen.tune("triple", m=8, n=64, budget=2)
+        assert store.trials(problem, GPU) == trials
+        assert store.winner(problem, GPU) == again == dataclasses.replace(first, code_hash=again.code_hash) != first
+
+
+@pytest.mark.parametrize(("legality", "threads"), [("true", 32), ("not NEGATED or THREADS == 32", 128)])
+def test_a_winner_is_right_in_every_variant_that_it_would_serve(planted, legality, threads):
+    folder = planted()
+    edit(folder / "op.py", "Size, Spec", "Size, Spec, Flag")
+    edit(folder / "op.py", "    buckets", '    variants = {"negated": Flag()}\n    buckets')
+    edit(folder / "planted.cu.j2", "{% set passes", f'{{% do require({legality}, "no room") %}}{{% set passes')
+    winner = tunegen.tune("triple", m=8, n=64, budget=6)
+    with Store() as store:
+        trials = store.trials(get_op("triple").problem(m=8, n=64), GPU)
+    wrong = {trial.config["THREADS"] for trial in latest(trials) if trial.reason == "wrong when negated"}
+    assert (winner.config["THREADS"], wrong) == (threads, {64, 128} if threads == 32 else set())
 
 
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGINT, 130)])

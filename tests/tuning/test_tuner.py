@@ -4,18 +4,20 @@ import dataclasses
 import itertools
 import shutil
 
+import optuna
 import pytest
 from support.planted import GPU, THREADS, recording
 from support.recorded_measurer import RecordedMeasurer
 
 import tunegen
 from tunegen.ops import get_op
+from tunegen.tuning import api
 from tunegen.tuning.budget import Budget
 from tunegen.tuning.cluster import _in_fixed_batches
 from tunegen.tuning.history import seconds_spent
-from tunegen.tuning.measuring import Laps
+from tunegen.tuning.measuring import Laps, Measurement, Status, workers
 from tunegen.tuning.recordings import Recording, read_recording
-from tunegen.tuning.settings import Settings
+from tunegen.tuning.settings import TuneSettings
 from tunegen.tuning.store import Store
 from tunegen.tuning.tuner import Tuner
 
@@ -51,7 +53,7 @@ def store(planted):
 
 def tune(store, measurer, *shapes, trials=32, **options):
     problems = [get_op("triple").problem(m=m, n=n) for m, n in shapes or [(8, 64)]]
-    settings = Settings(trials and Budget(trials), **options)
+    settings = TuneSettings(trials and Budget(trials), **options)
     return list(Tuner(store, measurer, settings).tune(settings.plan(problems)))
 
 
@@ -132,14 +134,14 @@ def test_a_bucket_starts_from_its_neighbours_winner(store):
 
 
 def test_a_duration_ends_the_search(store):
-    (outcome,) = Tuner(store, Watched(), Settings(Budget(seconds=1e-9))).tune([get_op("triple").problem(m=8, n=64)])
+    (outcome,) = Tuner(store, Watched(), TuneSettings(Budget(seconds=1e-9))).tune([get_op("triple").problem(m=8, n=64)])
     assert outcome.statuses.total() == 1
 
 
 def test_a_duration_ends_a_search_in_which_every_candidate_fails(store):
     broken = RecordedMeasurer(Recording((candidate, None) for candidate in recording().candidates), GPU)
     broken.width = 1
-    (outcome,) = Tuner(store, broken, Settings(Budget(seconds=1e-9))).tune([get_op("triple").problem(m=8, n=64)])
+    (outcome,) = Tuner(store, broken, TuneSettings(Budget(seconds=1e-9))).tune([get_op("triple").problem(m=8, n=64)])
     assert "no candidate passed, of 20 tried" in outcome.error
 
 
@@ -167,7 +169,7 @@ def test_nothing_is_stored_when_no_candidate_passes(store):
     assert tune(store, Watched(), trials=3)[0].statuses == {"ok": 3}
 
 
-def test_a_faster_winner_is_handed_down_to_the_buckets_below(store):
+def test_a_faster_winner_is_tried_in_the_buckets_below(store):
     unlucky = [outcome.winner.time_us for outcome in tune(store, Watched(), (1, 64), (8, 64), trials=1)]
     outcomes = tune(store, Watched(), (1, 64), (8, 64), (32, 64))
     assert [(outcome.problem.m, outcome.state) for outcome in outcomes[2:]] == [(m, "tuned") for m in (32, 8, 1)]
@@ -175,8 +177,48 @@ def test_a_faster_winner_is_handed_down_to_the_buckets_below(store):
     assert [store.winner(outcome.problem, GPU).time_us for outcome in outcomes[2:]] == [5, 5, 5]
 
 
-def test_a_cluster_gets_as_many_batches_whatever_is_handed_down(store):
+def test_a_cluster_gets_as_many_batches_however_many_buckets_are_tried_again(store):
     tune(store, Watched(), (1, 64), (8, 64), trials=1)
     outcomes = tune(store, Watched(), (1, 64), (8, 64), (32, 64))
     batches = [[outcome.problem.m for outcome, _ in batch] for batch in _in_fixed_batches(iter(outcomes), store)]
     assert batches == [[1], [8], [32], [8, 1]]
+
+
+def test_the_next_in_line_are_tried_when_every_finalist_fails_in_a_variant(store):
+    def verify_variants(problem, candidate):
+        return Measurement(Status.OK) if candidate.config["THREADS"] > 700 else Measurement(Status.WRONG, "no bias")
+
+    (measurer := Watched()).verify_variants = verify_variants
+    (outcome,) = tune(store, measurer)
+    assert outcome.winner.config["THREADS"] == 704
+
+
+class Highest(optuna.samplers.RandomSampler):
+    asked = 0
+
+    def sample_independent(self, study, trial, name, distribution):
+        self.asked += 1
+        return max(distribution.choices)
+
+
+def test_a_sampler_object_proposes_the_trials_also_on_a_cluster(store, monkeypatch):
+    monkeypatch.setattr(api, "on_current_device", lambda timeout: Watched(best=THREADS[-1]))
+    assert tunegen.tune("triple", m=8, n=64, budget=2, sampler=(sampler := Highest())).config["THREADS"] == THREADS[-1]
+    assert sampler.asked
+    sent = workers.loads(workers.dumps(TuneSettings(sampler=optuna.samplers.TPESampler())))
+    assert isinstance(sent.sampler, optuna.samplers.TPESampler)
+
+
+def test_an_unknown_sampler_is_refused_before_a_gpu_is_looked_for(store):
+    with pytest.raises(tunegen.TunegenError, match="no sampler 'annealing'"):
+        tunegen.tune("triple", m=8, n=64, sampler="annealing")
+
+
+@pytest.mark.parametrize(("given", "field"), [("random", "random"), (None, "greedy"), (Highest(), "greedy")])
+def test_an_op_keeps_its_own_field_named_sampler(store, tmp_path, monkeypatch, given, field):
+    path = tmp_path / "planted" / "op.py"
+    text = path.read_text().replace('"n": Size()', '"n": Size(), "sampler": OneOf("greedy", "random")')
+    path.write_text(text.replace("import Op", "import OneOf, Op"))
+    tunegen.load_folder(path.parent)
+    monkeypatch.setattr(api, "on_current_device", lambda timeout: Watched())
+    assert tunegen.tune("triple", m=8, n=64, budget=2, sampler=given).problem["sampler"] == field

@@ -16,7 +16,7 @@ from tunegen.problems import Problem
 from tunegen.tuning.measuring import Measurer, workers
 from tunegen.tuning.measuring.gpu_measurer import on_current_device
 from tunegen.tuning.ray_session import connected
-from tunegen.tuning.settings import Settings
+from tunegen.tuning.settings import TuneSettings
 from tunegen.tuning.store import Store, Trial
 from tunegen.tuning.tuner import Outcome, Tuner
 from tunegen.winners.catalog import CATALOG, load_folder
@@ -39,7 +39,7 @@ class _Task:
 
 def tune_on_cluster(
     problems: Sequence[Problem],
-    settings: Settings,
+    settings: TuneSettings,
     db: StrPath | None,
     address: str,
     on_total: Callable[[int], None] = lambda total: None,

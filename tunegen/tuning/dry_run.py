@@ -9,12 +9,12 @@ from contextlib import closing
 from typing import NamedTuple
 
 from tunegen.kernels import driver
+from tunegen.kernels.compiler import Binary
 from tunegen.kernels.gpus import ARCH_WITHOUT_A_GPU, Gpu
 from tunegen.problems import Problem
 from tunegen.tuning.candidate import Candidate
-from tunegen.tuning.measuring.builder import Builder
-from tunegen.tuning.measuring.building import Binary
-from tunegen.tuning.settings import Settings
+from tunegen.tuning.measuring.compile_pool import CompilePool
+from tunegen.tuning.settings import TuneSettings
 from tunegen.winners.defaults import nothing_legal
 
 _SAMPLES = 2  # of each family
@@ -35,26 +35,26 @@ def target(arch: str | None) -> Gpu:
         return Gpu.of_architecture(ARCH_WITHOUT_A_GPU)
 
 
-def compile_samples(problems: Sequence[Problem], settings: Settings, gpu: Gpu) -> list[Sample]:
+def compile_samples(problems: Sequence[Problem], settings: TuneSettings, gpu: Gpu) -> list[Sample]:
     """From the first problem and the last, which between them usually need every family."""
-    with closing(Builder(gpu, gpu.arch)) as builder, ThreadPoolExecutor(builder.width) as threads:
+    with closing(CompilePool(gpu, gpu.arch)) as pool, ThreadPoolExecutor(pool.width) as threads:
         ends = dict.fromkeys([*problems[:1], *problems[-1:]])
-        picks = [pick for each in threads.map(functools.partial(_picks, builder, settings), ends) for pick in each]
-        return list(threads.map(lambda pick: _compile(builder, *pick), picks))
+        picks = [pick for each in threads.map(functools.partial(_picks, pool, settings), ends) for pick in each]
+        return list(threads.map(lambda pick: _compile(pool, *pick), picks))
 
 
-def _compile(builder: Builder, problem: Problem, candidate: Candidate, among: int) -> Sample:
-    _, result = builder.build(problem, candidate)
+def _compile(pool: CompilePool, problem: Problem, candidate: Candidate, among: int) -> Sample:
+    _, result = pool.build(problem, candidate)
     if isinstance(result, Binary):
         return Sample(problem, candidate, among, len(result.cubin), None)
     return Sample(problem, candidate, among, None, result.reason)
 
 
-def _picks(builder: Builder, settings: Settings, problem: Problem) -> list[tuple[Problem, Candidate, int]]:
+def _picks(pool: CompilePool, settings: TuneSettings, problem: Problem) -> list[tuple[Problem, Candidate, int]]:
     names = settings.families(problem)
-    candidates = builder.candidates(problem, names)
+    candidates = pool.candidates(problem, names)
     if not candidates:
-        raise nothing_legal(problem, builder.gpu, names)
+        raise nothing_legal(problem, pool.gpu, names)
     picks = []
     for name, count in Counter(candidate.family for candidate in candidates).items():
         own = [candidate for candidate in candidates if candidate.family == name]

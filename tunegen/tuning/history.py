@@ -14,6 +14,7 @@ from tunegen.tuning.candidate import Candidate
 from tunegen.tuning.measuring import Measurer, Status
 from tunegen.tuning.store import Store, Trial
 from tunegen.winners.catalog import CATALOG
+from tunegen.winners.freshness import restamped
 from tunegen.winners.winner import Winner
 
 _FINALISTS_A_NEIGHBOUR = 3
@@ -73,7 +74,15 @@ class History:
     def current_winner(self, problem: Problem) -> Winner | None:
         """Only this database's: a shipped row is no reason not to tune."""
         winner = self._store.winner(problem, self._gpu)
-        return winner if winner and self._is_current(problem, winner) else None
+        if winner is None or winner.nvrtc != self._measurer.nvrtc:
+            return None
+        is_current = self._is_current(problem, winner)
+        if is_current and winner.binary_hash:
+            return winner
+        if fresh := restamped(winner):  # its binary is unchanged, or it lacks the hash that can show so later
+            self._store.put_winner(fresh)
+            CATALOG.refresh()
+        return fresh or (winner if is_current else None)
 
     def has_neighbour(self, problem: Problem) -> bool:
         return any(self._store.winner(neighbour, self._gpu) for neighbour in neighbours(problem))

@@ -9,24 +9,28 @@ from tunegen.errors import InvalidValue
 from tunegen.ops import families_of, get_family
 from tunegen.problems import Problem
 from tunegen.tuning.budget import BESIDE_A_NEIGHBOUR, DEFAULT, Budget
+from tunegen.tuning.search.choice import DEFAULT_SAMPLER, SamplerChoice, read_sampler
 
 TIMEOUT_SECONDS = 10.0
 _LONGEST_TIMEOUT = 600
 
 
 @dataclass(frozen=True)
-class Settings:
+class TuneSettings:
     budget: Budget | None = None
     refresh: bool = False
     templates: tuple[str, ...] = ()  # empty: every family of the op
     record: Path | None = None
     timeout: float = TIMEOUT_SECONDS
+    sampler: SamplerChoice = DEFAULT_SAMPLER
 
     def __post_init__(self) -> None:
         if not isinstance(self.timeout, int | float) or not 0.001 <= self.timeout <= _LONGEST_TIMEOUT:
             raise InvalidValue(f"the timeout must be 0.001 to {_LONGEST_TIMEOUT} seconds, not {self.timeout!r}")
         if self.record and self.budget:
             raise InvalidValue("--record times every promising config, so it takes no --budget")
+        if read_sampler(self.sampler) != DEFAULT_SAMPLER and self.record:
+            raise InvalidValue("--record times every promising config, so it takes no --sampler")
         if self.record and (self.record.is_dir() or not os.access(self.record.absolute().parent, os.W_OK)):
             raise InvalidValue(f"cannot write {self.record}: name a file in a folder that exists and is writable")
 

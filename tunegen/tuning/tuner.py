@@ -1,9 +1,9 @@
 """Tune a list of problems with one measurer: skip what is finished, resume what is not, and lose none to another."""
 
-import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -12,12 +12,14 @@ from tunegen.kernels.gpus import Gpu
 from tunegen.problems import Problem
 from tunegen.tuning.budget import neighbours
 from tunegen.tuning.candidate import Candidate
-from tunegen.tuning.contest import Contest
+from tunegen.tuning.final_round import Baselines, run_final_round
 from tunegen.tuning.history import History, candidate_of, latest
 from tunegen.tuning.measuring import Measurer
 from tunegen.tuning.recordings.sweeps import write_sweep
-from tunegen.tuning.settings import Settings
+from tunegen.tuning.search import Search
+from tunegen.tuning.settings import TuneSettings
 from tunegen.tuning.store import Store, Trial
+from tunegen.tuning.trial_runner import TrialRunner
 from tunegen.winners.catalog import CATALOG
 from tunegen.winners.defaults import default_config, nothing_legal
 from tunegen.winners.winner import Winner
@@ -43,7 +45,7 @@ class Tuner:
         self,
         store: Store,
         measurer: Measurer,
-        settings: Settings,
+        settings: TuneSettings,
         on_progress: Callable[[Problem, float], None] = lambda problem, share: None,
     ) -> None:
         self._store, self._measurer, self._settings, self._on_progress = store, measurer, settings, on_progress
@@ -67,9 +69,9 @@ class Tuner:
                 self._sift_ahead(to_do[position : position + 2])
                 families = self._settings.families(problem)
                 earlier = [trial for trial in cut_short.get(problem, []) if trial.template in families]
-                outcome = self._outcome(problem, earlier[0].run if earlier else run, earlier, self._explore)
+                outcome = self._tune_one(problem, earlier[0].run if earlier else run, earlier)
                 yield outcome
-                yield from self._handed_down(outcome, problems[: problems.index(problem)], run)
+                yield from self._retry_buckets_below(outcome, problems[: problems.index(problem)], run)
         finally:
             self._sifter.shutdown(wait=False, cancel_futures=True)
 
@@ -87,64 +89,75 @@ class Tuner:
         winner = self._history.current_winner(problem)
         return winner if winner and winner.template in self._settings.families(problem) else None
 
-    def _handed_down(self, above: Outcome, done: Sequence[Problem], run: str) -> Iterator[Outcome]:
-        """Fewer rows should not take longer. If they do, this winner enters the contest of the bucket below."""
+    def _tune_one(self, problem: Problem, run: str, earlier: list[Trial]) -> Outcome:
+        try:
+            with self._runner(problem, run, earlier) as runner:
+                baselines = self._baselines(problem)
+                self._search(runner, baselines)
+                return self._finish(runner, baselines)
+        except TunegenError as error:
+            message = str(error) if str(problem) in str(error) else f"{problem}: {error}"
+            return Outcome(problem, self._measurer.gpu, "failed", error=message)
+
+    def _retry_buckets_below(self, above: Outcome, done: Sequence[Problem], run: str) -> Iterator[Outcome]:
+        """Fewer rows should not take longer. If they do, this winner enters a final round of the bucket below."""
         below = next((each for each in neighbours(above.problem) if each.m < above.problem.m and each in done), None)
         if below is None or above.winner is None:
             return
         held = self._store.winner(below, above.gpu)
         if held is None or held.time_us <= _LEAST_INVERSION * above.winner.time_us:
             return
-        if (rival := self._legal(below, candidate_of(above.winner))) and rival != candidate_of(held):
-            outcome = self._outcome(below, run, [], lambda contest, _: contest.sweep([rival]))
-            if outcome.state == "tuned":
-                yield outcome
-                yield from self._handed_down(outcome, done, run)
-
-    def _outcome(
-        self, problem: Problem, run: str, earlier: list[Trial], explore: Callable[[Contest, list[Candidate]], None]
-    ) -> Outcome:
-        """Run one contest. `explore` adds its trials, and is given the stored winner and the default to start from."""
-        gpu, threads = self._measurer.gpu, ThreadPoolExecutor(self._measurer.width)
-        contest = Contest(problem, self._measurer, self._store, threads, run, earlier, self._on_progress)
-        held = self._store.winner(problem, gpu)
+        rival = self._legal(below, candidate_of(above.winner))
+        if rival is None or rival == candidate_of(held):
+            return
         try:
-            stored = self._legal(problem, candidate_of(held)) if held else None
-            default = self._default(problem)
-            explore(contest, [each for each in (stored, default) if each])
-            statuses = Counter(trial.status for trial in latest(contest.trials))
-            default_may_win = default is not None and default.family in self._settings.families(problem)
-            winner, disturbed = contest.decide(stored, default, default_may_win)
-        except TunegenError as error:
-            named = str(problem) in str(error)
-            return Outcome(problem, gpu, "failed", error=str(error) if named else f"{problem}: {error}")
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)  # after Ctrl-C, closing the measurer frees them
-        CATALOG.refresh()
-        advice = "the winner is correct, but tune again with --refresh when the GPU is quiet"
-        warning = f"the GPU was disturbed while {problem} was timed: {advice}" if disturbed else None
-        return Outcome(problem, gpu, "kept" if candidate_of(winner) == stored else "tuned", winner, statuses, warning)
+            with self._runner(below, run, []) as runner:
+                runner.sweep([rival])
+                outcome = self._finish(runner, self._baselines(below))
+        except TunegenError:  # that bucket keeps the winner that it has
+            return
+        if outcome.state == "tuned":
+            yield outcome
+            yield from self._retry_buckets_below(outcome, done, run)
 
-    def _explore(self, contest: Contest, invited: list[Candidate]) -> None:
-        problem = contest.problem
+    def _runner(self, problem: Problem, run: str, earlier: list[Trial]) -> closing[TrialRunner]:
+        return closing(TrialRunner(problem, self._measurer, self._store, run, earlier, self._on_progress))
+
+    def _baselines(self, problem: Problem) -> Baselines:
+        held, default = self._store.winner(problem, self._measurer.gpu), self._default(problem)
+        stored = self._legal(problem, candidate_of(held)) if held else None
+        return Baselines(stored, default, default is not None and default.family in self._settings.families(problem))
+
+    def _search(self, runner: TrialRunner, baselines: Baselines) -> None:
+        problem = runner.problem
         families = self._settings.families(problem)
         self._on_progress(problem, 0)
-        hints = {each.key: each for each in (*invited, *self._history.starts(problem)) if each.family in families}
-        starts = list(filter(None, contest.threads.map(lambda each: self._legal(problem, each), hints.values())))
+        hints = (*baselines.candidates, *self._history.starts(problem))
+        distinct = {each.key: each for each in hints if each.family in families}
+        starts = list(filter(None, runner.threads.map(lambda each: self._legal(problem, each), distinct.values())))
         candidates = self._sifted.pop(problem).result()
         if not candidates:
             raise nothing_legal(problem, self._measurer.gpu, families)
         if self._settings.record:
-            contest.sweep(candidates)
-            rows = [(candidate_of(t), t.status, t.chained_us, t.spaced_us) for t in latest(contest.trials)]
+            runner.sweep(candidates)
+            rows = [(candidate_of(t), t.status, t.chained_us, t.spaced_us) for t in latest(runner.trials)]
             write_sweep(self._settings.record, rows)
         else:
-            budget = self._settings.budget_for(self._history.has_neighbour(problem))
             seed = len(self._store.trials(problem, self._measurer.gpu))  # so that a refresh looks elsewhere
-            contest.search(candidates, starts, budget, seed)
+            search = Search([*candidates, *starts], starts, seed, self._settings.sampler)
+            runner.search(search, self._settings.budget_for(self._history.has_neighbour(problem)))
+
+    def _finish(self, runner: TrialRunner, baselines: Baselines) -> Outcome:
+        statuses = Counter(trial.status for trial in latest(runner.trials))
+        winner, disturbed = run_final_round(runner, baselines)
+        CATALOG.refresh()
+        advice = "the winner is correct, but tune again with --refresh when the GPU is quiet"
+        warning = f"the GPU was disturbed while {runner.problem} was timed: {advice}" if disturbed else None
+        kept = candidate_of(winner) == baselines.stored
+        return Outcome(runner.problem, winner.gpu, "kept" if kept else "tuned", winner, statuses, warning)
 
     def _default(self, problem: Problem) -> Candidate | None:
-        with contextlib.suppress(TunegenError):  # with no legal config, the search will say so
+        with suppress(TunegenError):  # with no legal config, the search will say so
             family, config = default_config(problem, self._measurer.gpu)
             return self._legal(problem, Candidate(family.name, config))
         return None

@@ -62,7 +62,11 @@ def restamped(winner: Winner) -> Winner | None:
     kernel = kernel_of(winner)
     if kernel is None or not _is_fresh(winner, kernel):
         return None
-    return dataclasses.replace(winner, code_hash=kernel.code_hash, binary_hash=_binary_hash(kernel, winner.gpu.arch))
+    try:
+        binary_hash = _binary_hash(kernel, winner.gpu.arch)
+    except TunegenError:  # today's compiler refuses it
+        return None
+    return dataclasses.replace(winner, code_hash=kernel.code_hash, binary_hash=binary_hash)
 
 
 def problem_of(winner: Winner) -> Problem | None:
@@ -122,6 +126,8 @@ def _measured_binary(winner: Winner, kernel: Kernel) -> str | None:
 
     if winner.binary_hash and hashes.compiler_of(winner.binary_hash) == nvrtc_version():
         return winner.binary_hash
+    if kernel.options.effect:  # the cache does not keep headers as they were
+        return None
     source = hashes.cached_source(winner.code_hash, kernel.launch)
     return source and _binary_hash(dataclasses.replace(kernel, source=source), winner.gpu.arch)
 

@@ -12,7 +12,7 @@ from tunegen.files import Destination
 from tunegen.names import canonical_name
 from tunegen.problems import Problem
 from tunegen.tuning.budget import Budget
-from tunegen.tuning.settings import TIMEOUT_SECONDS, Settings
+from tunegen.tuning.settings import TIMEOUT_SECONDS, TuneSettings
 from tunegen.winners.database import check_database
 from tunegen.winners.workloads import read_workload
 
@@ -71,7 +71,7 @@ def command(
     options.load_folders(folders)
     sweep = None if record is None else Destination(record, db).path
     limit = None if budget is None else Budget.read(budget)
-    settings = Settings(limit, refresh, tuple(templates or ()), sweep, timeout)
+    settings = TuneSettings(limit, refresh, tuple(templates or ()), sweep, timeout)
     if workload is not None:
         problems, notes = read_workload(workload), []
         if not problems:
@@ -101,7 +101,7 @@ def command(
         raise InvalidValue(f"{model} has no layer that tunegen can serve")
 
 
-def _tune(problems: Sequence[Problem], settings: Settings, ray: str | None, db: Path | None, as_json: bool) -> None:
+def _tune(problems: Sequence[Problem], settings: TuneSettings, ray: str | None, db: Path | None, as_json: bool) -> None:
     from tunegen.cli import tuning_output as output
     from tunegen.cli.dry_run_output import estimate_text
     from tunegen.tuning import api

@@ -52,6 +52,7 @@ class Measurement:
     chained_us: float | None = None
     spaced_us: float | None = None
     code_hash: str = ""
+    binary_hash: str | None = None
 
     @property
     def time_us(self) -> float | None:
@@ -108,6 +109,9 @@ class Measurer(Protocol):
 
     def verify(self, problem: Problem, candidate: Candidate) -> Measurement:
         """Check it on fresh inputs, at both ends of the problem's bucket."""
+
+    def verify_variants(self, problem: Problem, candidate: Candidate) -> Measurement:
+        """Check it likewise in the other variants that it would serve, such as with a bias."""
 
     def race(self, problem: Problem, candidates: Sequence[Candidate]) -> Race:
         """Time them in full, in turns."""

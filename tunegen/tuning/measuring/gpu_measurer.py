@@ -1,25 +1,25 @@
 """Measuring on a GPU: many processes compile, one checks and times, and this process does neither."""
 
 import dataclasses
-import hashlib
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from tunegen.errors import TunegenError
 from tunegen.kernels import driver
+from tunegen.kernels.compiler import Binary
 from tunegen.kernels.gpus import Gpu
+from tunegen.kernels.hashes import binary_hash
 from tunegen.problems import Problem
 from tunegen.tuning.candidate import Candidate
 from tunegen.tuning.measuring import Failure, Measurement, Race, Status
-from tunegen.tuning.measuring.builder import Builder
-from tunegen.tuning.measuring.building import Binary
+from tunegen.tuning.measuring.compile_pool import CompilePool
 from tunegen.tuning.measuring.workers import Workers
 from tunegen.tuning.settings import TIMEOUT_SECONDS
 
 
-class GpuMeasurer(Builder):
+class GpuMeasurer(CompilePool):
     """A `Measurer` for one device. `rig` names the module that its worker runs."""
 
     def __init__(
@@ -51,7 +51,7 @@ class GpuMeasurer(Builder):
                 prepared.result()
             except Failure as failure:  # not this candidate's fault
                 raise TunegenError(f"its inputs and reference could not be made: {failure}") from None
-            key = (problem, hashlib.sha256(binary.cubin).digest(), repr(binary.launch))
+            key = (problem, binary_hash(*binary, self.nvrtc))
             future, first = self._once(key, "trial", problem, self._device, binary, self._timeout, drop_losers)
             measurement = future.result()
             if first or measurement.status != Status.OK:
@@ -62,9 +62,18 @@ class GpuMeasurer(Builder):
 
     def verify(self, problem: Problem, candidate: Candidate) -> Measurement:
         def measure(binary: Binary) -> Measurement:
-            return self._rig.submit("verify", problem, self._device, binary, self._timeout).result()
+            check = self._rig.submit("verify", problem, self._device, binary, self._timeout).result()
+            return dataclasses.replace(check, binary_hash=binary_hash(*binary, self.nvrtc))
 
         return self._measure(problem, candidate, measure)
+
+    def verify_variants(self, problem: Problem, candidate: Candidate) -> Measurement:
+        """Where it is illegal, serving takes another config, so there is nothing to check."""
+        variants = [each for each in problem.other_variants() if self.code_hash(each, candidate)]
+        with ThreadPoolExecutor(self.width) as threads:
+            checks = list(threads.map(lambda variant: self.verify(variant, candidate), variants))
+        worst = next((check for check in checks if check.status != Status.OK), Measurement(Status.OK))
+        return dataclasses.replace(worst, code_hash=self.build(problem, candidate)[0])  # its row is the problem's
 
     def race(self, problem: Problem, candidates: Sequence[Candidate]) -> Race:
         binaries = [self.build(problem, candidate)[1] for candidate in candidates]

@@ -8,10 +8,10 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from tunegen.errors import TunegenError
+from tunegen.kernels.compiler import Binary
 from tunegen.problems import Problem
 from tunegen.runtime.launcher import Launcher
 from tunegen.tuning.measuring import Failure, Laps, Measurement, Race, Status
-from tunegen.tuning.measuring.building import Binary
 from tunegen.tuning.measuring.sharing import Watch
 from tunegen.tuning.measuring.timing import REPLAYS, Call, Graph, chained_and_spaced, floor_calls, intervals
 from tunegen.tuning.measuring.workers import time_limit

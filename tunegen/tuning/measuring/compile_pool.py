@@ -1,28 +1,28 @@
-"""A pool of processes that do the work of `building`."""
+"""A pool of processes that do the jobs of `compile_worker`."""
 
 import functools
 from collections.abc import Sequence
 
-from tunegen.kernels.compiler import nvrtc_version
+from tunegen.kernels.compiler import Binary, nvrtc_version
 from tunegen.kernels.gpus import Gpu
-from tunegen.problems import Problem, Value
+from tunegen.kernels.space import KnobValue
+from tunegen.problems import Problem
 from tunegen.tuning.candidate import Candidate
-from tunegen.tuning.measuring import Failure, building
-from tunegen.tuning.measuring.building import Binary
+from tunegen.tuning.measuring import Failure, compile_worker
 from tunegen.tuning.measuring.workers import Workers
 
 _MOST_COMPILERS = 30
 _BINARIES_KEPT = 1024
 
 
-class Builder:
+class CompilePool:
     """The part that needs no GPU: it finds a problem's candidates and compiles them for `arch`."""
 
     def __init__(self, gpu: Gpu, arch: str, cores: int | None = None) -> None:
         self.gpu, self.arch, self.nvrtc = gpu, arch, nvrtc_version()
-        compilers = min(max((cores or building.usable_cores()) - 1, 2), _MOST_COMPILERS)
+        compilers = min(max((cores or compile_worker.usable_cores()) - 1, 2), _MOST_COMPILERS)
         self.width = compilers + 2
-        self._compilers = Workers(building.__name__, compilers, niceness=10)
+        self._compilers = Workers(compile_worker.__name__, compilers, niceness=10)
         self._built = functools.lru_cache(_BINARIES_KEPT)(self._build)
 
     def candidates(self, problem: Problem, families: Sequence[str]) -> list[Candidate]:
@@ -42,7 +42,9 @@ class Builder:
     def close(self) -> None:
         self._compilers.close()
 
-    def _build(self, problem: Problem, name: str, knobs: tuple[tuple[str, Value], ...]) -> tuple[str, Binary | Failure]:
+    def _build(
+        self, problem: Problem, name: str, knobs: tuple[tuple[str, KnobValue], ...]
+    ) -> tuple[str, Binary | Failure]:
         try:
             return self._compilers.submit("build", problem, self.gpu, name, dict(knobs), self.arch).result()
         except Failure as failure:
