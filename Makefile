@@ -16,9 +16,10 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# Tunes every shipped problem on this GPU, and writes its table in tuning_db/. BUDGET=2s makes it quicker.
+# Tunes every shipped problem on this GPU, and writes its table and trials in tuning_db/. BUDGET=2s makes it quicker.
+# FROM=other.db ships what was tuned elsewhere, with no GPU.
 tables: .venv/installed
-	$(BIN)/python scripts/make_tables.py $(BUDGET)
+	$(BIN)/python scripts/make_tables.py $(BUDGET) $(if $(FROM),--from $(FROM))
 
 # After an edit to a template: keeps the shipped rows fresh whose binary and launch are the same. It needs no GPU.
 restamp: .venv/installed

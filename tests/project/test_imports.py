@@ -60,7 +60,9 @@ def test_an_installed_wheel_finds_its_templates_spaces_and_tables(tmp_path):
     for folder in map(Path, folders.splitlines()):
         assert folder.parent == tmp_path / "tunegen"
         assert {p.relative_to(folder) for p in folder.rglob("*")} == {
-            p.relative_to(ROOT / folder.name) for p in (ROOT / folder.name).rglob("*")
+            p.relative_to(ROOT / folder.name)
+            for p in (ROOT / folder.name).rglob("*")
+            if not p.is_relative_to(ROOT / "tuning_db" / "trials")
         }
     problem = ["--shape", "1x4096x4096", "--gpu", "H100"]
     assert "__global__" in python("-m", "tunegen", "render", *problem)

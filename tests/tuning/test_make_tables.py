@@ -9,6 +9,7 @@ from support.recorded_measurer import RecordedMeasurer
 import tunegen
 from tunegen import files
 from tunegen.tuning import api
+from tunegen.tuning.kept_trials import read_kept
 from tunegen.winners.tables import dump_table, read_table
 
 SCRIPT = Path(__file__).parents[2] / "scripts/make_tables.py"
@@ -46,7 +47,7 @@ def threads_in(table):
 )
 def test_only_this_gpus_table_is_made_again(gpu, written, shipped, tmp_path, monkeypatch):
     make_tables(RecordedMeasurer(recording(best=512), gpu), monkeypatch, tmp_path)
-    tables = {table.name: threads_in(table) for table in shipped.parent.iterdir()}
+    tables = {table.name: threads_in(table) for table in shipped.parent.glob("*.json")}
     assert tables == {shipped.name: [256, 256]} | {written: [512, 512]}
     assert not list(tmp_path.glob("build/*"))
 
@@ -62,3 +63,11 @@ def test_a_problem_that_fails_keeps_its_row(shipped, tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match="1 of 2 problems failed"):
         make_tables(measurer, monkeypatch, tmp_path)
     assert threads_in(shipped) == [512, 256]
+
+
+def test_a_run_keeps_its_trials_in_the_place_of_those_problems_older_ones(shipped, tmp_path, monkeypatch):
+    for budget in ("9", "3"):
+        make_tables(RecordedMeasurer(recording(best=256), GPU), monkeypatch, tmp_path, budget)
+    kept = read_kept(shipped.parent / "trials" / "stand-in")
+    assert [trial.problem["n"] for trial in kept] == [64] * 3 + [128] * 3
+    assert all(trial.chained_us == 5 + abs(trial.config["THREADS"] - 256) / 32 for trial in kept)

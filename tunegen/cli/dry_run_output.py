@@ -10,11 +10,11 @@ from tunegen.kernels.gpus import Gpu
 from tunegen.problems import Problem
 from tunegen.tuning import dry_run
 from tunegen.tuning.estimate import Estimate, estimate
-from tunegen.tuning.settings import Settings
+from tunegen.tuning.settings import TuneSettings
 
 
 def rehearse(
-    problems: Sequence[Problem], notes: list[str], settings: Settings, gpu: Gpu, db: StrPath | None, as_json: bool
+    problems: Sequence[Problem], notes: list[str], settings: TuneSettings, gpu: Gpu, db: StrPath | None, as_json: bool
 ) -> None:
     """`notes` describe a model: a heading, a line for each layer, and one for each that is not served."""
     for note in notes:
@@ -41,7 +41,7 @@ def rehearse(
         raise TunegenError(f"{failed.candidate.family} does not compile: {str(failed.error).splitlines()[0]}")
 
 
-def estimate_text(problems: Sequence[Problem], settings: Settings, expected: Estimate) -> str:
+def estimate_text(problems: Sequence[Problem], settings: TuneSettings, expected: Estimate) -> str:
     count = f"{len(problems)} problem{'s' * (len(problems) > 1)}"
     if settings.record:
         return count

@@ -7,8 +7,8 @@ from tunegen.files import StrPath, database_path
 from tunegen.kernels import driver
 from tunegen.problems import Problem
 from tunegen.tuning.budget import Budget, neighbours
-from tunegen.tuning.measuring.building import usable_cores
-from tunegen.tuning.settings import Settings
+from tunegen.tuning.measuring.compile_worker import usable_cores
+from tunegen.tuning.settings import TuneSettings
 from tunegen.winners.database import StoredWinners
 from tunegen.winners.freshness import status_of
 from tunegen.winners.tables import row_key
@@ -26,7 +26,7 @@ class Estimate(NamedTuple):
     finished: int  # of the problems, which will be skipped
 
 
-def estimate(problems: Sequence[Problem], settings: Settings, db: StrPath | None) -> Estimate:
+def estimate(problems: Sequence[Problem], settings: TuneSettings, db: StrPath | None) -> Estimate:
     """For this machine if it has a GPU. One without only plans for another, so its own cores say nothing."""
     try:
         gpu, cores = driver.device_gpu(driver.current_device()), usable_cores()

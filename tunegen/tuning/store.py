@@ -9,7 +9,7 @@ import os
 import sqlite3
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -145,6 +145,18 @@ class Store:
                 for table in ("trials", "benchmarks"):
                     changed[table] += self._copy(table, path)
         return changed
+
+    def drop(self, winners: Sequence[Winner], searched: Sequence[Key], trials_before: str) -> dict[str, int]:
+        """Winners and keys are as they are stored, not upgraded. A winner that was replaced meanwhile stays."""
+        with self._transaction():
+            same_winner = f"DELETE FROM winners WHERE {_AT_KEY} AND code_hash = ? AND measured_at = ?"
+            rows = [(*key_of(each), each.code_hash, each.measured_at) for each in winners]
+            dropped = {"winners": self._db.conn.executemany(same_winner, rows).rowcount}
+            old_trials = f"DELETE FROM trials WHERE {_AT_KEY} AND measured_at < ?"
+            dropped["trials"] = self._db.conn.executemany(old_trials, [(*k, trials_before) for k in searched]).rowcount
+        with suppress(sqlite3.OperationalError):  # it needs room for a copy; without it, the space is still reused
+            self._db.vacuum()
+        return dropped
 
     def _copy(self, table: str, path: Path) -> int:
         columns = list(self._db.table(table).columns_dict)

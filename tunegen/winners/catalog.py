@@ -3,19 +3,18 @@
 import functools
 import os
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from tunegen.files import StrPath, database_path
 from tunegen.kernels.gpus import Gpu
-from tunegen.names import canonical_name
 from tunegen.ops import folders, get_op
 from tunegen.problems import Problem
 from tunegen.winners import dispatch
 from tunegen.winners.database import StoredWinners, Unreadable
 from tunegen.winners.dispatch import Choice
-from tunegen.winners.filters import GpuNames, KeyFilter
+from tunegen.winners.filters import GpuNames, gpus_of, key_filter
 from tunegen.winners.freshness import kernel_of
 from tunegen.winners.gpu_names import find_gpu
 from tunegen.winners.nearest import nearest_keys
@@ -84,20 +83,12 @@ class Catalog:
                 winners.append(rows[0] if len(rows) == 1 else next(filter(kernel_of, rows), rows[0]))
         return in_order(winners)
 
-    def key_filter(self, gpu: GpuNames, op: str | None, other_keys: Iterable[Key] = ()) -> KeyFilter:
-        """The ops and GPUs of `other_keys` may be named too."""
-        keys = [*self._sources.fields_by_key, *other_keys]
-        names = [] if gpu is None else [gpu] if isinstance(gpu, str) or not isinstance(gpu, Iterable) else gpu
-        gpus = tuple(find_gpu(str(name), _gpus_of(keys)) for name in names)
-        if op is None:
-            return KeyFilter(None, gpus)
-        # A misspelt op is an error, and one that is merely not loaded is not.
-        stored = {canonical_name(name): name for name in {key[0] for key in keys}}
-        return KeyFilter(stored.get(canonical_name(op)) or get_op(op).name, gpus)
+    def key_filter(self, gpu: GpuNames, op: str | None) -> Callable[[Key], bool]:
+        return key_filter(gpu, op, self._sources.fields_by_key)
 
     def resolve_gpu(self, text: str | None) -> Gpu:
         """The GPU that `gpu=` names. Only None, the current device, starts CUDA."""
-        return _current_gpu() if text is None else find_gpu(str(text), _gpus_of(self._sources.fields_by_key))
+        return _current_gpu() if text is None else find_gpu(str(text), gpus_of(self._sources.fields_by_key))
 
     @property
     def _sources(self) -> Sources:
@@ -146,10 +137,6 @@ def load_folder(path: StrPath) -> None:
     """Add a folder's ops and families to the built-in ones. This runs its `op.py`. Load it again after an edit."""
     folders.load_folder(path)
     CATALOG.refresh()
-
-
-def _gpus_of(keys: Iterable[Key]) -> Collection[Gpu]:
-    return [Gpu(*each) for each in {key[2:] for key in keys}]
 
 
 def _current_gpu() -> Gpu:

@@ -1,30 +1,39 @@
 """Which rows a command is about."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from tunegen.errors import InvalidValue
 from tunegen.kernels.gpus import Gpu
+from tunegen.names import canonical_name
+from tunegen.ops import get_op
 from tunegen.problems import Problem
 from tunegen.problems.shapes import parse_shape
 from tunegen.winners.freshness import problem_of
+from tunegen.winners.gpu_names import find_gpu
 from tunegen.winners.tables import Key
 from tunegen.winners.winner import Winner
 
 GpuNames = str | Iterable[str] | None
 
 
-class KeyFilter(NamedTuple):
-    """What `--op` and `--gpu` select. `Catalog.key_filter` makes one from what was typed."""
+def key_filter(gpu: GpuNames, op: str | None, keys: Collection[Key]) -> Callable[[Key], bool]:
+    """What `--gpu` and `--op` select among `keys`. An architecture selects all of its GPUs."""
+    names = [] if gpu is None else [gpu] if isinstance(gpu, str) or not isinstance(gpu, Iterable) else gpu
+    wanted = [find_gpu(str(name), gpus_of(keys)) for name in names]
+    if op is not None:  # a misspelt op is an error, and one that is merely not loaded is not
+        stored = {canonical_name(name): name for name in {key[0] for key in keys}}
+        op = stored.get(canonical_name(op)) or get_op(op).name
 
-    op: str | None
-    gpus: tuple[Gpu, ...]
+    def selects(key: Key) -> bool:
+        its_op, _, name, arch, sms = key
+        on_gpu = any(each == Gpu(name, arch, sms) or each.name == arch for each in wanted)
+        return op in (None, its_op) and (on_gpu or not wanted)
 
-    def __call__(self, key: Key) -> bool:
-        op, _, name, arch, sms = key
-        # A GPU that is named after its architecture stands for all that have it.
-        on_gpu = any(gpu == Gpu(name, arch, sms) or gpu.name == arch for gpu in self.gpus)
-        return self.op in (None, op) and (on_gpu or not self.gpus)
+    return selects
+
+
+def gpus_of(keys: Iterable[Key]) -> list[Gpu]:
+    return [Gpu(*each) for each in {key[2:] for key in keys}]
 
 
 def with_shapes(winners: Iterable[Winner], shapes: Sequence[str]) -> list[Winner]:
