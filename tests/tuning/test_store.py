@@ -97,9 +97,10 @@ def test_a_row_spoilt_by_hand_is_named(tmp_path):
 
 
 def obey_file_modes():
-    """Root ignores them, unless it gives up that capability."""
-    capbset_drop, dac_override = 24, 1
-    ctypes.CDLL(None).prctl(capbset_drop, dac_override, 0, 0, 0)
+    """Root ignores them, unless it gives up those capabilities."""
+    capbset_drop, dac_override, dac_read_search = 24, 1, 2
+    for capability in (dac_override, dac_read_search):
+        ctypes.CDLL(None).prctl(capbset_drop, capability, 0, 0, 0)
 
 
 def test_a_read_only_database_serves_and_refuses_a_writer(tmp_path):
@@ -191,3 +192,26 @@ def test_the_documented_queries_run_and_find_rows():
         pytest.skip("the operator ->> needs SQLite 3.38")
     gains, knobs, failures = sql(store(winner(), trial(), trial(time_us=None, status="wrong")), *queries)
     assert (gains, knobs, failures) == ([(16, 4096, 4096, "toy", 1.5)], [("toy", 1, 6.0, 2)], [("toy", "wrong", 1, "")])
+
+
+SERVING = """
+import tunegen
+for n in (64, 128):
+    print(tunegen.lookup(m=1, n=n, k=128, gpu="sm_80").match)
+    tunegen.use_table(None)
+"""
+
+
+@pytest.mark.parametrize("closed", ["folder", "file"])
+def test_a_database_that_cannot_be_read_stops_a_command_and_warns_serving_once(closed, tmp_path, monkeypatch):
+    path = store(winner(), db=tmp_path / "closed" / "tunegen.db")
+    monkeypatch.setenv("TUNEGEN_DB", str(path))
+    (path if closed == "file" else path.parent).chmod(0)
+    if python("import sys; open(sys.argv[1])", path, preexec_fn=obey_file_modes).returncode == 0:
+        pytest.skip("this user can read closed files")
+    for arguments in (["export"], ["lookup", "--shape", "1x64x128", "--gpu", "sm_80"], ["prune", "--stale"]):
+        result = python("from tunegen.cli import main; main()", *arguments, preexec_fn=obey_file_modes)
+        assert (result.returncode, result.stdout) == (1, "")
+        assert result.stderr == f"tunegen: cannot read the database {path}: permission denied\n"
+    serving = python(SERVING, preexec_fn=obey_file_modes)
+    assert (serving.stdout.split(), serving.stderr.count("permission denied")) == (["default"] * 2, 1)
