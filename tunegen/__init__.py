@@ -18,10 +18,10 @@ if TYPE_CHECKING:
     from tunegen.problems import Scalar as Scalar
     from tunegen.problems import Size as Size
     from tunegen.problems import Spec as Spec
+    from tunegen.runtime.calls import run as run
     from tunegen.runtime.gemv import nvfp4_gemv as nvfp4_gemv
     from tunegen.runtime.linear import linear as linear
     from tunegen.runtime.mm import mm as mm
-    from tunegen.runtime.serving import run as run
     from tunegen.tuning.api import tune as tune
     from tunegen.weights.rounding import quantize as quantize
     from tunegen.weights.weight import Weight as Weight
@@ -46,7 +46,7 @@ _MODULES = {
     "nvfp4_gemv": "runtime.gemv",
     "quantize": "weights.rounding",
     "quantize_model": "models.conversion",
-    "run": "runtime.serving",
+    "run": "runtime.calls",
     "tune": "tuning.api",
 }
 

@@ -1,11 +1,15 @@
 """The public functions on CPU tensors, and the arguments that they refuse on any device."""
 
+from unittest import mock
+
 import pytest
 import torch
+from support.authors import OTHER_GPU
+from support.fake_cuda import fake_cuda
 from support.gpu import assert_matches, views
 
 import tunegen
-from tunegen.runtime.linear import _launch, _Prepared
+from tunegen.runtime.launcher import Launcher
 
 W, X = tunegen.quantize(torch.randn(24, 200)), torch.randn(2, 3, 200).half()
 
@@ -18,9 +22,11 @@ def test_linear_on_views_and_empty_batches():
 
 def test_linear_aligns_what_it_gives_a_kernel():
     x, bias = torch.ones(201).half()[1:], torch.ones(25).half()[1:]
-    launches = []
-    _launch(_Prepared(lambda m, *addresses: launches.append(addresses), 1, (24,)), x, (), bias)
-    assert [address % 16 for address in launches[0]] == [0, 0, 0]
+    with fake_cuda(OTHER_GPU), mock.patch.object(Launcher, "launch") as launch:
+        y = tunegen.linear(x, W, bias)
+    m, (x_address, *weight, bias_address, y_address) = launch.call_args.args
+    assert (m, x_address % 16, bias_address % 16, y_address) == (1, 0, 0, y.data_ptr())
+    assert weight == [tensor.data_ptr() for tensor in W.tensors.values()]
 
 
 @pytest.mark.parametrize(

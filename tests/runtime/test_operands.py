@@ -54,7 +54,7 @@ def test_every_output_is_written_and_an_in_place_view_keeps_its_memory(run, m):
     before = torch.arange(6.0 * m).view(m, 6)
     for x in (before.clone(), *views(before)):
         results = run("wide", {"factor": 2, "x": x, "step": 5}, m=m, n=6)
-        assert list(results) == ["totals", "x", "places"]
+        assert list(results) == ["totals", "places", "x"]
         assert results["x"] is x and torch.equal(x, 2 * before + 0.5)
         assert torch.equal(results["totals"], before.sum(1))
         assert results["places"].tolist() == [2**40 + 5 * row for row in range(m + 1)]

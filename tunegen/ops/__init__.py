@@ -14,6 +14,8 @@ from tunegen.ops.w4a16 import W4A16
 from tunegen.problems import Op
 
 OPS: dict[str, Op] = {op.name: op for op in (W4A16(), Nvfp4Gemv(), Mm())}
+BUILT_IN = dict(OPS)
+"""A user's folder may have taken one of these names in `OPS`, before a release did."""
 
 
 def read_families(spaces: Path, templates: Path) -> dict[str, Family]:
@@ -33,6 +35,13 @@ def get_op(name: str) -> Op:
     if op := OPS.get(canonical_name(name)):
         return op
     raise InvalidValue(f"there is no op {name!r}; the ops are {', '.join(OPS)}, and any loaded with --from DIR")
+
+
+def built_in(name: str) -> str:
+    """`name`, for a front end that needs it to mean the built-in op."""
+    if name in BUILT_IN and OPS.get(name) is not BUILT_IN[name]:
+        raise InvalidValue(f"this call needs the built-in op {name}, which a loaded folder replaces; rename that op")
+    return name
 
 
 def families_of(op: Op) -> dict[str, Family]:

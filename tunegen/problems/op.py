@@ -238,9 +238,9 @@ class Problem:
     @property
     def output_specs(self) -> dict[str, Spec]:
         """The tensors that a kernel writes, in-place ones included."""
-        specs = list(self.op.tensors(self).items())
-        written = [(name, spec) for name, spec in specs if name in self.op.outputs or name in self.op.in_place]
-        return dict(written or specs[-1:])
+        specs = self.op.tensors(self)
+        names = [name for name in (*self.op.outputs, *self.op.in_place) if name in specs]
+        return {name: specs[name] for name in names or list(specs)[-1:]}
 
     @property
     def output_name(self) -> str:

@@ -112,8 +112,6 @@ def aligned(tensor: Tensor) -> Tensor:
 
 def first_device(inputs: Mapping[str, Any]) -> torch.device:
     """Where a call runs. Without any tensor it is the CPU, whose signature will say what is missing."""
-    if not isinstance(inputs, Mapping):
-        raise InvalidValue(f"give the inputs as a dict of tensors by name, not {describe(inputs)}")
     for value in inputs.values():
         if isinstance(value, Tensor):
             return value.device

@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from tunegen.errors import InvalidValue
-from tunegen.ops import get_op
 from tunegen.runtime.binding import describe
-from tunegen.runtime.serving import cached_problem, compute
+from tunegen.runtime.calls import call
 
 _CODES = (torch.float4_e2m1fn_x2, torch.uint8)
 _SCALES = (torch.float8_e4m3fn,)
@@ -22,7 +21,8 @@ def nvfp4_gemv(a: Tensor, b: Tensor, sfa: Tensor, sfb: Tensor, out: Tensor | Non
         if not isinstance(tensor, Tensor) or tensor.dim() != 3 or tensor.dtype not in dtypes:
             raise InvalidValue(f"{name} must be {dtypes[0]} with three dimensions, not {describe(tensor)}")
     (m, k_bytes, l), rows = a.shape, b.shape[0]
-    problem = cached_problem(get_op("nvfp4_gemv"), m=m, k=2 * k_bytes, l=l, b_rows=rows)
+    if k_bytes % 16:
+        raise InvalidValue(f"k must be a multiple of 32, not {2 * k_bytes}")
     shapes = {"b": (rows, k_bytes, l), "sfa": (m, k_bytes // 8, l), "sfb": (rows, k_bytes // 8, l), "out": (m, 1, l)}
     for (name, shape), given in zip(shapes.items(), (b, sfa, sfb, out), strict=True):
         if given is not None and getattr(given, "shape", None) != shape:
@@ -30,5 +30,5 @@ def nvfp4_gemv(a: Tensor, b: Tensor, sfa: Tensor, sfb: Tensor, out: Tensor | Non
 
     operands = {"a": a.view(torch.uint8), "b": b.view(torch.uint8), "sfa": sfa, "sfb": sfb}
     inputs = {name: tensor.permute(2, 0, 1) for name, tensor in operands.items()}
-    c = compute(problem, inputs, None if out is None else out[:, 0].T)
+    c = call("nvfp4_gemv", inputs, None if out is None else out[:, 0].T, m=m, k=2 * k_bytes, l=l, b_rows=rows)
     return c.T[:, None] if out is None else out

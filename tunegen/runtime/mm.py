@@ -4,10 +4,9 @@ import torch
 from torch import Tensor
 
 from tunegen.errors import InvalidValue
-from tunegen.ops import get_op
 from tunegen.ops.mm import TYPES
 from tunegen.runtime.binding import describe
-from tunegen.runtime.serving import cached_problem, compute
+from tunegen.runtime.calls import call
 
 # int4 looks like int8, and float16 sums lose precision, so those two must be asked for.
 _IMPLIED = {torch.int8: "int8", torch.float8_e4m3fn: "fp8"}
@@ -32,8 +31,8 @@ def mm(a: Tensor, b: Tensor, format: str | None = None) -> Tensor:
     a_layout = "column" if a.T.is_contiguous() and not a.is_contiguous() else "row"
     b_layout = "row" if b.is_contiguous() and not b.T.is_contiguous() else "column"
     k *= 2 if format == "int4" else 1
-    problem = cached_problem(get_op("mm"), m=m, n=n, k=k, format=format, a_layout=a_layout, b_layout=b_layout)
-    return compute(problem, {"a": a if a_layout == "row" else a.T, "b": b if b_layout == "row" else b.T})
+    inputs = {"a": a if a_layout == "row" else a.T, "b": b if b_layout == "row" else b.T}
+    return call("mm", inputs, m=m, n=n, k=k, format=format, a_layout=a_layout, b_layout=b_layout)
 
 
 def _checked_format(a: Tensor, b: Tensor, format: str | None) -> str:

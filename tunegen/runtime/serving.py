@@ -1,56 +1,44 @@
-"""From a problem to the loaded kernel that serves it."""
+"""From a problem to the loaded kernel that serves it, and the one cache that spares a call that way."""
 
 import functools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
 from tunegen.errors import InvalidValue
-from tunegen.kernels.compiler import cached_binary
+from tunegen.kernels.compiler import Binary, cached_binary
 from tunegen.kernels.driver import device_arch, device_gpu
 from tunegen.kernels.family import Kernel
 from tunegen.kernels.launch import ROWS
-from tunegen.ops import families, get_op
-from tunegen.problems import Op, Problem
-from tunegen.runtime.binding import Bound, Outputs, Signature, first_device
+from tunegen.problems import Problem
+from tunegen.runtime.binding import Bound, Outputs, Signature
+from tunegen.runtime.choosing import binaries_of, chosen, code_key
 from tunegen.runtime.launcher import Launcher
 from tunegen.winners.catalog import CATALOG
+from tunegen.winners.dispatch import Choice
+from tunegen.winners.workloads import note_untuned
 
-_loaded: dict[tuple, Launcher] = {}  # never unloaded: a CUDA graph may hold one
+MOST_CALLS = 4096
 
+CALLS: dict[Hashable, Any] = {}
+"""What `bind` made, under a key of all that a front end was given but the tensors' contents. It holds no tensor."""
 
-def load(kernel: Kernel, problem: Problem, device: int) -> Launcher:
-    """A launcher that takes the addresses of `problem.tensors`."""
-    names = tuple(problem.tensors)
-    key = (kernel.source, kernel.options, repr(kernel.launch), names, device)
-    if key not in _loaded:
-        cubin, launch = cached_binary(kernel, device_arch(device))
-        _loaded.setdefault(key, Launcher(cubin, launch, names, device))
-    return _loaded[key]
+_loaded: dict[Hashable, Launcher] = {}  # never unloaded: a CUDA graph may hold one
 
 
-def served(problem: Problem, device: int) -> Launcher:
-    """The launcher of the kernel that `lookup` gives."""
-    return _served(problem, device)
+def remember(key: Hashable, bound: object) -> None:
+    if len(CALLS) >= MOST_CALLS:
+        CALLS.clear()
+    CALLS[key] = bound
 
 
-@functools.lru_cache(maxsize=4096)
-def _served(problem: Problem, device: int) -> Launcher:
-    if (bucketed := problem.bucketed()) != problem:
-        return _served(bucketed, device)
-    gpu = device_gpu(device)
-    choice = CATALOG.choose(problem, gpu)
-    return load(families()[choice.template].render(problem, gpu, choice.config), problem, device)
-
-
-CATALOG.on_change.append(_served.cache_clear)
-
-
-@functools.lru_cache(maxsize=4096, typed=True)
-def cached_problem(op: Op, /, **fields: Any) -> Problem:
-    """Checking fields takes longer than a small kernel runs."""
-    return op.problem(**fields)
+def bind(problem: Problem, signature: Signature, device: torch.device) -> "Bound | ByReference":
+    if device.type == "cuda":
+        return Bound(signature, served(problem, device.index), problem.fields.get(ROWS, 1))
+    if device.type != "cpu":
+        raise InvalidValue(f"all tensors must be on one GPU, or all on the CPU, not on {device}")
+    return ByReference(problem, signature)
 
 
 def signature_of(problem: Problem) -> Signature:
@@ -61,27 +49,58 @@ def signature_of(problem: Problem) -> Signature:
     return Signature(str(problem), inputs, outputs, problem.op.scalars)
 
 
-def compute(problem: Problem, inputs: Mapping[str, Any], out: Outputs | None = None) -> Outputs:
-    """The problem's outputs, by its served kernel, or by its reference for tensors on the CPU."""
-    signature, device = signature_of(problem), first_device(inputs)
-    given, scalars = signature.read(inputs, out, device)
-    if device.type == "cuda":
-        return Bound(signature, served(problem, device.index), problem.fields.get(ROWS, 1))(inputs, out)
-    if device.type != "cpu":
-        raise InvalidValue(f"all tensors must be on one GPU, or all on the CPU, not on {device}")
-    if not problem.op.has_reference:
-        raise InvalidValue(f"{problem.op.name} has no reference, so it runs only on a GPU")
-    expected = problem.by_output(
-        problem.op.reference(problem, {name: given[name] for name in signature.inputs} | scalars)
-    )
-    results = {name: expected[name].to(dtype, copy=True) for name, (_, dtype) in signature.outputs.items()}
-    return signature.deliver(results, given)
+class ByReference(NamedTuple):
+    """A problem bound to the CPU, where plain torch computes it."""
+
+    problem: Problem
+    signature: Signature
+
+    def __call__(self, inputs: Mapping[str, Any], out: Outputs | None = None) -> Outputs:
+        problem, signature = self
+        given, scalars = signature.read(inputs, out, torch.device("cpu"))
+        if not problem.op.has_reference:
+            raise InvalidValue(f"{problem.op.name} has no reference, so it runs only on a GPU")
+        expected = problem.by_output(
+            problem.op.reference(problem, {name: given[name] for name in signature.inputs} | scalars)
+        )
+        results = {
+            name: expected[name].reshape(shape).to(dtype, copy=True, memory_format=torch.contiguous_format)
+            for name, (shape, dtype) in signature.outputs.items()
+        }
+        return signature.deliver(results, given)
 
 
-def run(op: str, inputs: Mapping[str, Any], /, **fields: Any) -> Any:
-    """Compute any op, a user's own included: `run("rmsnorm", {"x": x, "gain": gain}, m=8, n=4096)`."""
-    try:
-        problem = cached_problem(get_op(op), **fields)
-    except TypeError:  # perhaps an argument that cannot be cached, which deserves its own message
-        problem = get_op(str(op)).problem(**fields)
-    return compute(problem, inputs)
+def served(problem: Problem, device: int) -> Launcher:
+    """The launcher of the kernel that `lookup` gives, for a real call."""
+    return _served(problem.bucketed(), device)
+
+
+@functools.lru_cache(maxsize=4096)
+def _served(bucketed: Problem, device: int) -> Launcher:
+    gpu = device_gpu(device)
+    choice, kernel = chosen(bucketed, gpu)
+    if choice.match != "exact":
+        note_untuned(bucketed, gpu)
+    return load(kernel, bucketed, device)
+
+
+CATALOG.on_change += [CALLS.clear, _served.cache_clear]
+
+
+def preload(problems: Iterable[Problem], device: int) -> dict[Problem, Choice]:
+    """Compile and load the kernels of these problems, so that no call has to. The result has a key for each bucket."""
+    gpu, choices = device_gpu(device), {}
+    for problem, binary in binaries_of(problems, gpu, device_arch(device)).items():
+        choices[problem], kernel = chosen(problem, gpu)
+        load(kernel, problem, device, binary)
+    return choices
+
+
+def load(kernel: Kernel, problem: Problem, device: int, binary: Binary | None = None) -> Launcher:
+    """A launcher that takes the addresses of `problem.tensors`, and then its scalars."""
+    names = tuple(problem.tensors)
+    key = (code_key(kernel), names, device)
+    if key not in _loaded:
+        cubin, launch = binary or cached_binary(kernel, device_arch(device))
+        _loaded.setdefault(key, Launcher(cubin, launch, names, device))
+    return _loaded[key]

@@ -52,7 +52,6 @@ class Weight:
                 raise InvalidValue(f"a weight's {name} must be {dtype} {list(shape)} on {device}, not {found}")
             if not tensor.is_contiguous() or tensor.storage_offset() * tensor.itemsize % 16:
                 raise InvalidValue(f"a weight's {name} must be contiguous and aligned to 16 bytes")
-        self.prepared: dict[Any, Any] = {}  # the runtime's kernels for this weight
 
     @staticmethod
     def empty(layout: Layout, device: torch.device | str | int, reordered: bool = False) -> "Weight":
