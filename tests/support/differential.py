@@ -65,7 +65,7 @@ def _start_cuda():
 def _fault(problem, cubin, launch, number):
     try:
         launcher = Launcher(cubin, launch, list(problem.tensors), 0)
-        Workload(problem, 0).check(launcher)
+        Workload(problem, 0).check_all(launcher)
         _check_public_call(problem, launcher, number)
     except Exception as error:
         try:
@@ -79,17 +79,20 @@ def _fault(problem, cubin, launch, number):
 def _check_public_call(problem, launcher, seed):
     """The same kernel as users reach it, on fresh inputs of which the first is a strided or misaligned view."""
     inputs = problem.op.inputs(problem, torch.Generator(DEVICE).manual_seed(seed))
-    expected = problem.op.reference(problem, inputs)
-    allowed = problem.op.tolerance(problem, inputs, expected)
+    reference = problem.op.reference(problem, inputs)
+    expected, allowed = map(problem.by_output, (reference, problem.op.tolerance(problem, inputs, reference)))
     torch.cuda.synchronize()  # a weight is read without waiting for whatever wrote it
     first = next(iter(problem.tensors))
     inputs[first] = views(inputs[first])[seed % 3]
-    with mock.patch.object(serving, "_served", return_value=launcher):
-        if problem.op.name == "w4a16":
+    with mock.patch.object(serving, "_served", return_value=launcher), mock.patch.dict(serving.CALLS, clear=True):
+        if problem.op.name in ("w4a16", "w8a16"):
             layout = Layout(**{name: getattr(problem, name) for name in Layout.__annotations__})
             w = tunegen.Weight(layout, *(inputs[name] for name in layout.tensors(problem.reordered)))
             result = tunegen.linear(inputs["x"], w, inputs.get("bias"))
         else:
             result = tunegen.run(problem.op.name, inputs, **dict(problem.values))
-    wrong = ~((result.double() - expected).abs() <= allowed)
-    assert not wrong.any(), f"on a view, {int(wrong.sum())} elements are wrong, first {wrong.nonzero()[0].tolist()}"
+    for name, output in problem.by_output(result).items():
+        wrong = ~((output.double() - expected[name]).abs() <= allowed[name])
+        assert not wrong.any(), (
+            f"on a view, {int(wrong.sum())} of {name} are wrong, first {wrong.nonzero()[0].tolist()}"
+        )
