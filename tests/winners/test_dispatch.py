@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 import pytest
-from support.stored_rows import A100, DEFAULT, H100, H200, problem, snapshot, store, table, winner
+from support.stored_rows import A100, DEFAULT, H100, H200, problem, snapshot, store, table, trial, winner
 
 import tunegen
 from tunegen.kernels import driver
@@ -208,3 +208,28 @@ def test_reading_creates_and_changes_nothing(tmp_path):
     before = snapshot(tmp_path)
     assert served(db=odd) == ("exact", 2)
     assert snapshot(tmp_path) == before == {odd: before[odd]}
+
+
+def test_held_to_one_family_a_lookup_takes_its_winner_its_best_finalist_a_near_one_or_its_default(toy, shipped, cli):
+    families()["rival"] = replace(families()["toy"], name="rival")
+
+    def finalist(stages, time_us, run, day):
+        changes = {"config": DEFAULT | {"STAGES": stages}, "code_hash": winner(stages=stages).code_hash}
+        return trial(time_us=time_us, template="rival", status="final", run=run, measured_at=day, **changes)
+
+    store(winner())
+    assert (served(), served(template="rival")) == (("exact", 2), ("default", 1))
+    store(finalist(2, 1.0, "b", "2026-01"), finalist(3, 7.0, "a", "2026-02"), finalist(4, 8.0, "a", "2026-03"))
+    assert (served(template="Rival"), served(template="rival", n=5120)) == (("exact", 3), ("nearest", 3))
+    table(shipped / "h100.json", winner(stages=4, template="rival"))
+    assert (served(), served(template="rival")) == (("exact", 2), ("exact", 4))
+    arguments = ["lookup", "--shape", "16x4096x4096", "--gpu", "H100", "--json", "--template"]
+    assert cli(*arguments, "rival").data["template"] == "rival"
+    assert "no template 'other'" in cli(*arguments, "other").err
+
+
+def test_an_op_keeps_its_own_field_named_template(monkeypatch):
+    op = type(problem().op)
+    monkeypatch.setattr(op, "fields", {**op.fields, "template": tunegen.OneOf("plain", "toy")})
+    store(winner(problem(template="toy")))
+    assert (served(template="toy"), served()) == (("exact", 2), ("nearest", 2))

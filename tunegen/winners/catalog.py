@@ -9,10 +9,10 @@ from typing import Any
 
 from tunegen.files import StrPath, database_path
 from tunegen.kernels.gpus import Gpu
-from tunegen.ops import folders, get_op
+from tunegen.ops import folders, get_family, get_op
 from tunegen.problems import Problem
 from tunegen.winners import dispatch
-from tunegen.winners.database import StoredWinners, Unreadable
+from tunegen.winners.database import StoredWinners, Unreadable, best_finalists
 from tunegen.winners.dispatch import Choice
 from tunegen.winners.filters import GpuNames, gpus_of, key_filter
 from tunegen.winners.freshness import kernel_of
@@ -29,20 +29,25 @@ class Catalog:
     One that `serves` goes on without a database that it may not read, with a warning; any other refuses.
     """
 
-    def __init__(self, db: StrPath | None = None, table: Rows | None = None, serves: bool = False) -> None:
-        self._db, self._table, self._serves = db, table, serves
+    def __init__(
+        self, db: StrPath | None = None, table: Rows | None = None, template: str | None = None, serves: bool = False
+    ) -> None:
+        self._db, self._table, self._template, self._serves = db, table, template, serves
         self.on_change: list[Callable[[], None]] = []
         """Called whenever the same problem may get another kernel."""
         self._warned_of: set[Path] = set()
         # Each is keyed by the environment too, so that a change to it misses.
         self._read = functools.lru_cache(8)(self._read_sources)
-        self._beside = functools.lru_cache(8)(lambda path: Catalog(path, self._table))
+        self._beside = functools.lru_cache(8)(lambda path, template: Catalog(path, self._table, template))
         self._by_arguments = functools.lru_cache(2**14, typed=True)(self._look_up)
         self._by_bucket = functools.lru_cache(2**14)(self._look_up_bucket)
 
-    def at(self, db: StrPath | None) -> "Catalog":
-        """For a command or a call that takes `db`. It has this one's table, and lasts until `refresh`."""
-        return self._beside(database_path(db).absolute())
+    def at(self, db: StrPath | None, template: str | None = None) -> "Catalog":
+        """For a command or a call that takes `db`. It has this one's table, and lasts until `refresh`.
+
+        `template`, a name that `get_family` gave, holds it to one family.
+        """
+        return self._beside(database_path(db).absolute(), template)
 
     def use_table(self, path: StrPath | None) -> None:
         self._table = None if path is None else table_rows(path)
@@ -58,14 +63,16 @@ class Catalog:
     def choose(self, problem: Problem, gpu: Gpu) -> Choice:
         return dispatch.choose(problem, gpu, self._sources)
 
-    def lookup(self, op: str, gpu: str | None, db: StrPath | None, fields: dict[str, Any]) -> Choice:
+    def lookup(
+        self, op: str, gpu: str | None, db: StrPath | None, template: str | None, fields: dict[str, Any]
+    ) -> Choice:
         """Cached by the arguments as typed, and then by the bucket, so that a new `m` renders nothing."""
         device = _current_gpu() if gpu is None else gpu
         variables = os.environ.get("TUNEGEN_TABLE"), os.environ.get("TUNEGEN_DB")
         try:
-            return self._by_arguments(op, device, db, variables, **fields)
+            return self._by_arguments(op, device, db, template, variables, **fields)
         except TypeError:  # perhaps an argument that cannot be cached, which deserves its own message
-            return self._look_up(op, device, db, variables, **fields)
+            return self._look_up(op, device, db, template, variables, **fields)
 
     def nearest_winners(self, problem: Problem, gpu: Gpu) -> Iterator[Winner]:
         """The op's winners on this architecture: this GPU's first, and the nearest first."""
@@ -84,11 +91,11 @@ class Catalog:
         return in_order(winners)
 
     def key_filter(self, gpu: GpuNames, op: str | None) -> Callable[[Key], bool]:
-        return key_filter(gpu, op, self._sources.fields_by_key)
+        return key_filter(gpu, op, self._sources.keys)
 
     def resolve_gpu(self, text: str | None) -> Gpu:
         """The GPU that `gpu=` names. Only None, the current device, starts CUDA."""
-        return _current_gpu() if text is None else find_gpu(str(text), gpus_of(self._sources.fields_by_key))
+        return _current_gpu() if text is None else find_gpu(str(text), gpus_of(self._sources.keys))
 
     @property
     def _sources(self) -> Sources:
@@ -99,7 +106,8 @@ class Catalog:
         if table is None:
             table = table_rows(table_variable) if table_variable else {}
         try:
-            return Sources(table, StoredWinners(database))
+            finalists = best_finalists(database, self._template) if self._template else {}
+            return Sources(table, StoredWinners(database), self._template, finalists)
         except Unreadable as error:
             if not self._serves:
                 raise
@@ -108,9 +116,15 @@ class Catalog:
                 warnings.warn(f"{error}; its winners are not served", stacklevel=1)
             return Sources(table, {})
 
-    def _look_up(self, op: str, gpu: Gpu | str, db: StrPath | None, variables: object, /, **fields: Any) -> Choice:
-        problem = get_op(str(op)).problem(**fields).bucketed()
-        catalog = self if db is None else self.at(db)
+    def _look_up(
+        self, op: str, gpu: Gpu | str, db: StrPath | None, template: str | None, variables: object, /, **fields: Any
+    ) -> Choice:
+        chosen = get_op(str(op))
+        if "template" in {**chosen.fields, **chosen.variants}:
+            fields["template"], template = template, None
+        problem = chosen.problem(**fields).bucketed()
+        family = None if template is None else get_family(chosen, str(template)).name
+        catalog = self if db is None and family is None else self.at(db, family)
         return self._by_bucket(problem, gpu if isinstance(gpu, Gpu) else str(gpu), catalog, variables)
 
     @staticmethod
@@ -122,10 +136,15 @@ CATALOG = Catalog(serves=True)
 """The one that `linear`, `lookup` and the other front ends serve from."""
 
 
-def lookup(op: str = "w4a16", *, gpu: str | None = None, db: StrPath | None = None, **fields: Any) -> Choice:
-    """The kernel that serves a problem: `lookup("w4a16", m=1, n=4096, k=4096, gpu="H100")`. It never tunes."""
-    template, config, time_us, match = CATALOG.lookup(op, gpu, db, fields)
-    return Choice(template, dict(config), time_us, match)  # a copy, which the caller may change
+def lookup(
+    op: str = "w4a16", *, gpu: str | None = None, db: StrPath | None = None, template: Any = None, **fields: Any
+) -> Choice:
+    """The kernel that serves a problem: `lookup("w4a16", m=1, n=4096, k=4096, gpu="H100")`. It never tunes.
+
+    `template` asks for the best of one family, unless the op has a field of that name.
+    """
+    family, config, time_us, match = CATALOG.lookup(op, gpu, db, template, fields)
+    return Choice(family, dict(config), time_us, match)  # a copy, which the caller may change
 
 
 def use_table(path: StrPath | None) -> None:

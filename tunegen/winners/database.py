@@ -148,3 +148,15 @@ class StoredWinners(Mapping[Key, Winner]):
 
     def __len__(self) -> int:
         return len(self._rows)
+
+
+def best_finalists(path: Path, template: str) -> dict[Key, Winner]:
+    """For each problem, the family's fastest config in the last final round that it reached, whether it won or not."""
+    columns = ", ".join(
+        "NULL" if name in ("default_us", "floor_us", "binary_hash") else name for name in WINNER_COLUMNS
+    )
+    query = f"""SELECT {columns} FROM trials WHERE status = 'final' AND template = ?
+        ORDER BY max(measured_at) OVER (PARTITION BY {", ".join(KEY_COLUMNS)}, run), run, time_us DESC"""
+    with reading(path) as connection:
+        last = {row[: len(KEY_COLUMNS)]: row for row in connection.execute(query, [template])} if connection else {}
+    return {key: winner_of_row(row, path) for key, row in last.items()}

@@ -7,14 +7,17 @@ from tunegen.kernels.family import Family
 from tunegen.kernels.gpus import Gpu
 from tunegen.kernels.space import Config
 from tunegen.kernels.templating import Illegal
-from tunegen.ops import families_of
+from tunegen.ops import families_of, get_family
 from tunegen.problems import Problem
 
 
-def default_config(problem: Problem, gpu: Gpu) -> tuple[Family, Config]:
-    """The nearest preset or default that suits the problem; else that is legal; else the closest legal config."""
+def default_config(problem: Problem, gpu: Gpu, template: str | None = None) -> tuple[Family, Config]:
+    """The nearest preset or default that suits the problem; else that is legal; else the closest legal config.
+
+    `template` holds it to one family.
+    """
     problem = problem.bucketed()
-    families = families_of(problem.op).values()
+    families = families_of(problem.op).values() if template is None else [get_family(problem.op, template)]
     presets = [(preset, family) for family in families for preset in family.space.presets]
     presets.sort(key=lambda pair: problem.distance(pair[0].near))
     choices = [(family, preset.config) for preset, family in presets]
@@ -26,7 +29,7 @@ def default_config(problem: Problem, gpu: Gpu) -> tuple[Family, Config]:
     for family in families:
         if legal := family.candidates(problem, gpu, promising=False):
             return family, _closest(family, problem, gpu, legal)
-    raise nothing_legal(problem, gpu, families_of(problem.op))
+    raise nothing_legal(problem, gpu, [family.name for family in families])
 
 
 def _closest(family: Family, problem: Problem, gpu: Gpu, legal: list[Config]) -> Config:

@@ -52,7 +52,7 @@ def _guess(problem: Problem, gpu: Gpu, sources: Sources) -> Choice:
     rows = itertools.chain(filter(suits, sources.rows_of(tried)), sources.rows_of(near, shipped=False))
     if choice := _first_legal(rows, problem, gpu):
         return choice
-    family, config = default_config(problem, gpu)
+    family, config = default_config(problem, gpu, sources.template)
     default = Choice(family.name, dict(config), None, "default")
     if family.is_promising(problem, gpu, config):
         return default

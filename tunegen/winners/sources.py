@@ -15,20 +15,31 @@ Rows = Mapping[Key, Winner]
 
 
 class Sources:
-    """The files as they were when this was made."""
+    """The files as they were when this was made.
 
-    def __init__(self, given: Rows, stored: Rows) -> None:
-        shipped = map(table_rows, sorted(files.SHIPPED_TABLES.glob("*.json")))
-        self._own = [UpgradedWinners(given), UpgradedWinners(stored)]
-        self._all = [*self._own, *map(UpgradedWinners, shipped)]
+    With a `template`, only that family's rows are seen, and its `finalists` stand in where it has not won.
+    """
+
+    def __init__(self, given: Rows, stored: Rows, template: str | None = None, finalists: Rows | None = None) -> None:
+        self.template = template
+        own, last = [UpgradedWinners(given), UpgradedWinners(stored)], UpgradedWinners(finalists or {})
+        shipped = [UpgradedWinners(table_rows(path)) for path in sorted(files.SHIPPED_TABLES.glob("*.json"))]
+        self._own, self._all = [*own, last], [*own, *shipped, last]
+
+    @functools.cached_property
+    def keys(self) -> set[Key]:
+        """Of every family."""
+        return set().union(*(rows.fields for rows in self._all))
 
     @functools.cached_property
     def fields_by_key(self) -> dict[Key, Fields]:
-        return {key: fields for rows in self._all for key, fields in rows.fields.items()}
+        every = {key: fields for rows in self._all for key, fields in rows.fields.items()}
+        return {key: every[key] for key in every if any(self.rows_of([key]))} if self.template else every
 
     def rows_of(self, keys: Iterable[Key], shipped: bool = True) -> Iterator[Winner]:
         sources = self._all if shipped else self._own
-        return (rows[key] for key in keys for rows in sources if key in rows.fields)
+        winners = (rows[key] for key in keys for rows in sources if key in rows.fields)
+        return (winner for winner in winners if self.template in (None, winner.template))
 
 
 def table_rows(path: StrPath) -> Rows:

@@ -1,7 +1,11 @@
 import dataclasses
+from typing import Annotated
+
+from typer import Option
 
 from tunegen.cli import options
 from tunegen.cli.output import knobs_text, print_json, print_note, print_table
+from tunegen.ops import get_family
 from tunegen.winners.catalog import CATALOG
 
 
@@ -13,6 +17,7 @@ def command(
     zero_point: options.ZeroPoint = None,
     dtype: options.Dtype = None,
     gpu: options.Gpu = None,
+    template: Annotated[str | None, Option(metavar="FAMILY", help="The best of this family alone.")] = None,
     folders: options.From = None,
     db: options.Db = None,
     as_json: options.Json = False,
@@ -26,7 +31,7 @@ def command(
     """
     options.load_folders(folders)
     problems = options.problems_from(shapes, op, format, group_size, zero_point, dtype)
-    catalog = CATALOG.at(db)
+    catalog = CATALOG.at(db, None if template is None else get_family(problems[0].op, template).name)
     device = catalog.resolve_gpu(gpu)
     choices = {problem: catalog.choose(problem, device) for problem in problems}
     if as_json:
