@@ -1,6 +1,7 @@
 import json
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from support.planted import GPU, THREADS, recording
@@ -13,6 +14,7 @@ from tunegen.tuning import api
 from tunegen.tuning.budget import Budget
 from tunegen.tuning.candidate import Candidate
 from tunegen.tuning.recordings import Recording
+from tunegen.tuning.search import study
 
 
 @pytest.fixture
@@ -54,6 +56,7 @@ def test_any_other_budget_is_refused(text):
         ("--shape 1x64x64 --template nvfp4_gemv", "w4a16_decode"),
         ("--shape 1x64x64 --tp 2", "--model"),
         ("--shape 1x64x64 --model here", "not both"),
+        ("--shape 1x64x64 --sampler gp", "tunegen, tpe, random"),
         ("--shape 1x64x64 --arch sm_80", "--dry-run"),
         ("--shape 1x64x64 --dry-run --arch sm_75", "sm_75"),
         ("--shape m=1..8,n=64,k=64 --record sweep.csv", "one problem"),
@@ -119,6 +122,14 @@ def test_families_compete_unless_one_is_named(tune, two_families):
     for shape, options, winner in ("1x64x64", [], "w4a16_decode"), ("1x64x128", ["--template=w4a16_mma"], "w4a16_mma"):
         (result,) = json.loads(tune("--shape", shape, *options, "--json")[1])["results"]
         assert result["template"] == winner
+
+
+@pytest.mark.parametrize(("typed", "asked"), [([], "tunegen"), (["--sampler", "TPE"], "tpe")])
+def test_each_problem_is_searched_by_the_sampler_given(typed, asked, tune, two_families, monkeypatch):
+    monkeypatch.setattr(study, "_legal_sampler", make := mock.Mock(wraps=study._legal_sampler))
+    status, out, _ = tune("--shape", "m=1..4,n=64,k=64", *typed, "--json")
+    assert (status, [call.args[0] for call in make.call_args_list]) == (0, [asked] * 2)
+    assert [result["template"] for result in json.loads(out)["results"]] == ["w4a16_decode"] * 2
 
 
 def test_group_sizes_are_shown_side_by_side(tune, two_families):

@@ -12,6 +12,7 @@ from tunegen.files import Destination
 from tunegen.names import canonical_name
 from tunegen.problems import Problem
 from tunegen.tuning.budget import Budget
+from tunegen.tuning.search.choice import read_sampler
 from tunegen.tuning.settings import TIMEOUT_SECONDS, TuneSettings
 from tunegen.winners.database import check_database
 from tunegen.winners.workloads import read_workload
@@ -34,6 +35,7 @@ def command(
     templates: Annotated[
         list[str] | None, Option("--template", metavar="NAME", help="Search only this family.")
     ] = None,
+    sampler: options.Sampler = None,
     timeout: Annotated[float, Option(metavar="SECONDS", help="A candidate's limit on the GPU.")] = TIMEOUT_SECONDS,
     record: Annotated[str | None, Option(metavar="FILE", help="Time every promising config, for `replay`.")] = None,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Use a Ray cluster's GPUs; `local` starts one.")] = None,
@@ -71,7 +73,7 @@ def command(
     options.load_folders(folders)
     sweep = None if record is None else Destination(record, db).path
     limit = None if budget is None else Budget.read(budget)
-    settings = TuneSettings(limit, refresh, tuple(templates or ()), sweep, timeout)
+    settings = TuneSettings(limit, refresh, tuple(templates or ()), sweep, timeout, read_sampler(sampler))
     if workload is not None:
         problems, notes = read_workload(workload), []
         if not problems:
