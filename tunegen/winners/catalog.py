@@ -91,11 +91,11 @@ class Catalog:
         return in_order(winners)
 
     def key_filter(self, gpu: GpuNames, op: str | None) -> Callable[[Key], bool]:
-        return key_filter(gpu, op, self._sources.keys)
+        return key_filter(gpu, op, self._sources.stored_keys)
 
     def resolve_gpu(self, text: str | None) -> Gpu:
         """The GPU that `gpu=` names. Only None, the current device, starts CUDA."""
-        return _current_gpu() if text is None else find_gpu(str(text), gpus_of(self._sources.keys))
+        return _current_gpu() if text is None else find_gpu(str(text), gpus_of(self._sources.stored_keys))
 
     @property
     def _sources(self) -> Sources:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from tunegen.errors import InvalidValue
-from tunegen.kernels.gpus import Gpu
+from tunegen.kernels.gpus import Gpu, current_name
 from tunegen.names import canonical_name
 from tunegen.ops import get_op
 from tunegen.problems import Problem
@@ -33,7 +33,7 @@ def key_filter(gpu: GpuNames, op: str | None, keys: Collection[Key]) -> Callable
 
 
 def gpus_of(keys: Iterable[Key]) -> list[Gpu]:
-    return [Gpu(*each) for each in {key[2:] for key in keys}]
+    return list({Gpu(name, current_name(arch), sms) for name, arch, sms in {key[2:] for key in keys}})
 
 
 def with_shapes(winners: Iterable[Winner], shapes: Sequence[str]) -> list[Winner]:

@@ -8,7 +8,6 @@ import dataclasses
 import hashlib
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -38,6 +37,8 @@ def status_of(winner: Winner) -> Freshness:
 
 def statuses_of(winners: Sequence[Winner]) -> list[Freshness]:
     """What has to be compiled is compiled side by side."""
+    from concurrent.futures import ThreadPoolExecutor  # with `logging`, it would slow down `import tunegen`
+
     statuses: list[Freshness] = []
     doubtful = {}
     for place, winner in enumerate(winners):

@@ -22,7 +22,7 @@ def nearest_keys(problem: Problem, gpu: Gpu, fields_by_key: Mapping[Key, Fields]
         if op != problem.op.name or arch != gpu.arch or not fields:
             continue
         try:
-            distance = sum(map(distance_in, sorted(fields.items())))  # in one order, so that ties are ties
+            distance = sum(map(distance_in, fields.items()))
         except (ValueError, ArithmeticError):  # not a problem of this op as it is now
             continue
         is_other_gpu = (name, sms) != (gpu.name, gpu.sms)

@@ -27,9 +27,9 @@ class Sources:
         self._own, self._all = [*own, last], [*own, *shipped, last]
 
     @functools.cached_property
-    def keys(self) -> set[Key]:
-        """Of every family."""
-        return set().union(*(rows.fields for rows in self._all))
+    def stored_keys(self) -> list[Key]:
+        """Of every family, and not upgraded: enough to tell which ops and GPUs have rows."""
+        return [key for rows in self._all for key in rows.stored]
 
     @functools.cached_property
     def fields_by_key(self) -> dict[Key, Fields]:
@@ -38,7 +38,7 @@ class Sources:
 
     def rows_of(self, keys: Iterable[Key], shipped: bool = True) -> Iterator[Winner]:
         sources = self._all if shipped else self._own
-        winners = (rows[key] for key in keys for rows in sources if key in rows.fields)
+        winners = (rows[key] for key in keys for rows in sources if key in rows)
         return (winner for winner in winners if self.template in (None, winner.template))
 
 

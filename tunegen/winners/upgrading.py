@@ -4,6 +4,7 @@ Files keep what was written to them, so that an older checkout, or a folder with
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -36,7 +37,7 @@ def upgraded_fields(op_name: str, fields: Fields) -> Fields:
     op = OPS.get(op_name)
     if op and fields.keys() < op.fields.keys():
         with suppress(InvalidValue):
-            return op.problem(**fields).fields
+            return dict(sorted(op.problem(**fields).fields.items()))
     return fields
 
 
@@ -67,19 +68,27 @@ class UpgradedWinners(Mapping[Key, Winner]):
     """A table's or a database's winners, under today's keys. A row is upgraded when it is asked for."""
 
     def __init__(self, stored: Mapping[Key, Winner]) -> None:
-        self._stored = stored
+        self.stored = stored
         self._old_keys: dict[Key, Key] = {}
-        self.fields: dict[Key, Fields] = {}
-        for old in stored:
+
+    @functools.cached_property
+    def fields(self) -> dict[Key, Fields]:
+        """A lookup that finds its key as it is never needs these."""
+        fields_by_key = {}
+        for old in self.stored:
             key, fields = upgraded_key(old)
-            self.fields[key] = fields
-            if key is not old and key not in stored:
+            fields_by_key[key] = fields
+            if key is not old and key not in self.stored:
                 self._old_keys[key] = newest_first([old, self._old_keys.get(key, old)])[0]
+        return fields_by_key
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.stored or key in self.fields
 
     def __getitem__(self, key: Key) -> Winner:
-        if key not in self.fields:
+        if key not in self:
             raise KeyError(key)
-        return upgraded(self._stored[self._old_keys.get(key, key)])
+        return upgraded(self.stored[self._old_keys.get(key, key)])
 
     def __iter__(self) -> Iterator[Key]:
         return iter(self.fields)
