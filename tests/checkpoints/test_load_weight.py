@@ -126,7 +126,7 @@ def test_a_modelopt_config_that_quantizes_only_the_cache_is_not_taken_for_nvfp4(
 
 def test_the_tensors_choose_among_a_configs_overrides():
     case = sample("gptq", group=32)
-    dynamic = {"+:.*mlp.*": {"group_size": 32}, ".*attn.*": {"bits": 8}}
+    dynamic = {"+:.*mlp.*": {"group_size": 32}, ".*attn.*": {"bits": 8}, "x": {"bits": 3}}
     assert case.load(group_size=128, dynamic=dynamic).dequantize().equal(case.expected)
     with pytest.raises(TunegenError, match=r"group sizes \[96, 128\]"):
         sample("gptq", k=192, group=96).load({"g_idx": None}, dynamic={"x": {"group_size": 128}})
@@ -157,14 +157,17 @@ def test_old_compressed_tensors_placeholders_change_nothing():
         ("awq_gemm", {"zero_point": False}, "zero_point"),
         ("awq_gemv", {"group_size": 128}, "scales is"),
         ("awq_gemv", {"version": "gemm"}, "scales is"),
-        ("gptq", {"bits": 8}, "8-bit"),
+        ("gptq", {"bits": 8}, "int8 stored as gptq"),
+        ("gptq", {"bits": 2}, "2-bit"),
+        ("awq_gemm", {"bits": 8}, "8-bit"),
         ("gptq", {"w_bit": 8}, "bits is 4 but w_bit is 8"),
         ("gptq", {"format": "gptq_v2"}, "contradicts"),
         ("gptq", {"is_marlin_format": True}, "marlin"),
         ("gptq", {"checkpoint_format": "bitblas"}, "bitblas"),
         ("gptq", {"group_size": 32}, "group_size 32"),
         ("gptq", {"group_size": 0}, "group_size"),
-        ("gptq", {"group_size": 70}, "g_idx has groups"),
+        ("gptq", {"group_size": 80}, "g_idx has groups"),
+        ("gptq", {"group_size": 70}, "multiple of 16"),
         ("gptq", {"sym": True}, "symmetric"),
         ("gptq", {"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ("gptq", {"quant_method": "awq", "checkpoint_format": None}, "scales is"),
@@ -172,7 +175,7 @@ def test_old_compressed_tensors_placeholders_change_nothing():
         ("pack-quantized", {"transform_config": {"config_groups": {"u": {}}}}, "rotations"),
         ("pack-quantized", {"format": "marlin-24"}, "marlin-24"),
         ("pack-quantized", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse"),
-        ("pack-quantized", compressed("pack-quantized", num_bits=8), "8-bit"),
+        ("pack-quantized", compressed("pack-quantized", num_bits=6), "6-bit"),
         ("pack-quantized", compressed("pack-quantized", strategy="block"), "block"),
         ("pack-quantized", compressed("pack-quantized", group_size=64, symmetric=True), "symmetric"),
         ("modelopt", {"quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),

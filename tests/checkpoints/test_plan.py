@@ -55,10 +55,10 @@ def test_each_librarys_skip_list_has_its_own_syntax(quantization, expected, tmp_
 
 
 def test_overrides_apply_to_their_modules_only(tmp_path):
-    plan = planned(tmp_path, GPTQ | {"dynamic": {r".*\.0\..*down": {"group_size": 32}, "+:.*k_proj": {"bits": 8}}})
+    plan = planned(tmp_path, GPTQ | {"dynamic": {r".*\.0\..*down": {"group_size": 32}, "+:.*k_proj": {"bits": 3}}})
     assert {(p.n, p.k) for p in plan.problems if p.group_size == 32} == {(512, 1536)}
     assert {(p.n, p.k) for p in plan.problems if p.group_size == 128} == (ATTENTION | MLP) - {(1024, 512)}
-    assert plan.notes[-1].startswith("not served: self_attn.k_proj: 8-bit")
+    assert plan.notes[-1].startswith("not served: self_attn.k_proj: 3-bit")
 
 
 def test_a_named_target_outranks_the_class(tmp_path):
@@ -156,7 +156,7 @@ def test_a_config_saved_by_another_editor_reads_the_same(encoding, tmp_path):
         ({"model_type": "mamba"}, {}, "mamba"),
         ({"hidden_size": None}, {}, "hidden_size"),
         ({"num_hidden_layers": 10**9}, {}, "num_hidden_layers"),
-        ({"quantization_config": GPTQ | {"bits": 8}}, {}, "8-bit"),
+        ({"quantization_config": GPTQ | {"bits": 3}}, {}, "3-bit"),
         ({"quantization_config": "awq"}, {}, "JSON object"),
         ({"quantization_config": GPTQ}, {"group_size": 32}, "group_size 128, not 32"),
         ({"quantization_config": AWQ}, {"zero_point": False}, "zero_point True, not False"),

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 import tunegen
 from tunegen.errors import InvalidValue
+from tunegen.weights import packing
 from tunegen.weights.floats import SCALE_DTYPES
 from tunegen.weights.formats import FORMATS, Layout
-from tunegen.weights.packing import pack_codes, pack_groups, unpack_codes, unpack_groups
 from tunegen.weights.samples import random_weight
 from tunegen.weights.weight import pack
 
@@ -39,8 +39,8 @@ def contents(layout):
 @given(layouts())
 def test_codes_scales_and_zero_points_survive_packing(layout):
     codes, scales, zeros = contents(layout)
-    assert torch.equal(unpack_codes(pack_codes(codes, layout), layout), codes)
-    same_scales, same_zeros = unpack_groups(pack_groups(scales, zeros, layout), layout)
+    same_codes, same_scales, same_zeros, *_ = pack(layout.format, layout.group_size, codes, scales, zeros).unpack()
+    assert torch.equal(same_codes, codes)
     assert same_scales.dtype == scales.dtype
     assert torch.equal(same_scales.float(), scales.float())
     assert same_zeros is None if zeros is None else torch.equal(same_zeros, zeros)
@@ -63,8 +63,8 @@ def test_dequantize_is_the_formats_definition(layout, reordered):
 
 def test_each_code_lies_where_the_kernels_and_saved_weights_expect():
     layout = Layout(32, 128, "int4", 128, False, "float16")
-    codes = contents(layout)[0]
-    tiles = pack_codes(codes, layout).tolist()
+    codes, scales, _ = contents(layout)
+    tiles = pack(layout.format, layout.group_size, codes, scales).tensors["codes"].tolist()
     for row, column in torch.cartesian_prod(torch.arange(32), torch.arange(128)).tolist():
         g, s, in_chunk = row % 8, column % 64 // 16, column % 16
         byte = 16 * (4 * g + (s ^ g // 2)) + 4 * (in_chunk % 8 // 2) + 2 * (in_chunk % 2) + in_chunk // 8
@@ -73,12 +73,21 @@ def test_each_code_lies_where_the_kernels_and_saved_weights_expect():
 
 def test_each_8_bit_code_lies_where_the_kernels_and_saved_weights_expect():
     layout = Layout(32, 128, "int8", 128, False, "float16")
-    codes = contents(layout)[0]
-    tiles = pack_codes(codes, layout).tolist()
+    codes, scales, _ = contents(layout)
+    tiles = pack(layout.format, layout.group_size, codes, scales).tensors["codes"].tolist()
     for row, column in torch.cartesian_prod(torch.arange(32), torch.arange(128)).tolist():
         g, s, plane = row % 8, column % 64 // 16, column % 16 // 8
         byte = 512 * plane + 16 * (4 * g + (s ^ g // 2)) + 2 * (column % 8) + row % 16 // 8
         assert tiles[row // 16][column // 64][byte] == codes[row, column]
+
+
+@pytest.mark.parametrize("format", ["int4", "int8"])
+def test_neither_slices_nor_strides_change_the_packing(format, monkeypatch):
+    codes, scales, zeros = contents(Layout(75, 128, format, 32, True, "float32"))
+    whole = pack(format, 32, codes, scales, zeros).tensors
+    monkeypatch.setattr(packing, "_SLICE_CODES", 4000)
+    transposed = (tensor.T.contiguous().T for tensor in (codes, scales, zeros))
+    torch.testing.assert_close(pack(format, 32, *transposed).tensors, whole, rtol=0, atol=0)
 
 
 @given(layouts(), st.booleans())

@@ -1,4 +1,4 @@
-"""Other libraries' 4-bit checkpoints: their configs, their tensors, and the problems that a model poses."""
+"""Other libraries' quantized checkpoints: their configs, their tensors, and the problems that a model poses."""
 
 from tunegen.checkpoints.decoding import load_weight
 

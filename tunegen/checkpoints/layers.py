@@ -82,4 +82,4 @@ def _stored(checkpoint: Checkpoint, module: str) -> Layer | None:
         layout = saved_layout(tensors[SAVED_LAYOUT])
         return Layer(layout.n, layout.k, Scheme("tunegen", layout.format, layout.group_size, layout.zero_point))
     scheme, unpacked = read_layer(unpack, tensors, required_quantization(checkpoint), module)
-    return Layer(len(unpacked.codes), unpacked.codes.shape[1], scheme)
+    return Layer(unpacked.n, unpacked.k, scheme)

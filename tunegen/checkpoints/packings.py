@@ -1,8 +1,10 @@
-"""Each library's tensors, turned into rows of codes, scales and zero points.
+"""Each library's tensors, turned into plain rows of codes, with scales and zero points for each row and group.
 
-Only shapes and types are looked at here, so the meta tensors of a safetensors header will do.
+Only shapes and types are looked at here, so the meta tensors of a safetensors header will do. Codes are
+most of a layer, so they are not touched until they are read, a slice of rows at a time.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -11,25 +13,35 @@ from torch import Tensor
 
 from tunegen.checkpoints.schemes import Scheme
 from tunegen.errors import InvalidValue
-from tunegen.weights.floats import split_nibbles
+from tunegen.weights.floats import join_nibbles, split_nibbles
+from tunegen.weights.packing import ReadRows, exchange_nibbles
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+_EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
 _WORDS = (torch.int32, torch.uint32)
 _INDICES = (torch.int32, torch.int64)
 _FP4_PAIRS = (torch.uint8, torch.float4_e2m1fn_x2)
-_AWQ_NIBBLE_OF_ROW = [0, 4, 1, 5, 2, 6, 3, 7]
+_PORTABLE = {torch.uint32: torch.int32, torch.float4_e2m1fn_x2: torch.uint8, torch.float8_e8m0fnu: torch.uint8}
 
 
-class Unpacked(NamedTuple):
-    codes: Tensor  # uint8 [N, K]
+def portable(tensor: Tensor) -> Tensor:
+    """The same bits, in a type that every device can copy and join."""
+    return tensor.detach().view(_PORTABLE[tensor.dtype]) if tensor.dtype in _PORTABLE else tensor.detach()
+
+
+class StoredLayer(NamedTuple):
+    n: int
+    k: int
+    read_codes: ReadRows
     scales: Tensor  # [N, groups]
     zeros: Tensor | None = None  # uint8 [N, groups]
     group_index: Tensor | None = None  # [K]
     global_scale: Tensor | None = None  # a factor, [1] or more
     padding: Tensor | None = None  # the scales stored past the last group
+    values: Tensor | None = None  # codes stored in a type that can hold what is no code
 
 
-class Stored:
+class LayerTensors:
     """One layer's tensors. Taking one checks it against the scheme."""
 
     def __init__(self, tensors: Mapping[str, Tensor], scheme: Scheme) -> None:
@@ -39,23 +51,39 @@ class Stored:
     def take(self, name: str, dtypes: tuple[torch.dtype, ...], *shape: int | str) -> Tensor:
         """A size given as text may be any."""
         self.taken.add(name)
-        tensor, whose = self.tensors.get(name), f"{self.scheme.packing} with group_size {self.scheme.group_size}"
-        if not isinstance(tensor, Tensor):
-            raise InvalidValue(f"4-bit {whose} needs a tensor {name!r}; there is {sorted(self.tensors)!s:.200}")
+        if not isinstance(tensor := self.tensors.get(name), Tensor):
+            raise InvalidValue(f"{self.whose} needs a tensor {name!r}; there is {sorted(self.tensors)!s:.200}")
         sizes = zip(tensor.shape, shape, strict=False)
         fits = tensor.dim() == len(shape) and all(isinstance(want, str) or have == want for have, want in sizes)
         if not fits or tensor.dtype not in dtypes or not tensor.numel():
             wanted = f"{' or '.join(map(str, dtypes))} [{', '.join(map(str, shape))}]"
-            message = f"{name} is {tensor.dtype} {list(tensor.shape)}, but 4-bit {whose} needs {wanted}"
+            message = f"{name} is {tensor.dtype} {list(tensor.shape)}, but {self.whose} needs {wanted}"
             raise InvalidValue(message.replace("torch.", ""))
-        return tensor.detach()
+        return portable(tensor)
+
+    @property
+    def whose(self) -> str:
+        scheme = self.scheme
+        blocks = f"blocks of {scheme.block_rows} x" if scheme.block_rows > 1 else "group_size"
+        return f"{scheme.format} stored as {scheme.packing} with {blocks} {scheme.group_size}"
 
     def has(self, name: str) -> bool:
-        self.taken.add(name)
         return name in self.tensors and self.tensors[name].numel() > 0
 
     def groups(self, k: int) -> int:
         return -(-k // self.scheme.group_width(k))
+
+    def by_group(self, name: str, dtypes: tuple[torch.dtype, ...], n: int, k: int) -> Tensor:
+        """[N, groups], from one value in all, or one for each row, group or block."""
+        rows, groups = self.scheme.block_rows, self.groups(k)
+        shape = self.tensors[name].shape if name in self.tensors else None
+        if shape is not None and self.scheme.group_size == -1 and shape in ((), (1,), (1, 1), (n,)):
+            return self.take(name, dtypes, *shape).reshape(-1, 1).expand(n, 1)
+        if rows == 1:
+            return self.take(name, dtypes, n, groups)
+        wanted = (-(-n // rows), 1, groups, 1) if shape and len(shape) == 4 else (-(-n // rows), groups)  # ModelOpt's
+        blocks = self.take(name, dtypes, *wanted).reshape(-1, 1, groups)
+        return blocks.expand(-1, min(rows, n), -1).flatten(0, 1)[:n]
 
     def group_index(self, name: str, k: int) -> Tensor | None:
         if self.has(name) or (self.scheme.needs_group_index and self.groups(k) > 1):
@@ -66,82 +94,149 @@ class Stored:
         shape = self.tensors[name].shape if name in self.tensors else [1]
         return self.take(name, _FLOATS, *shape).flatten().float()
 
+    def scale_name(self) -> str:
+        """All multiply, whatever they are called."""
+        names = [name for name in ("weight_scale", "weight_scale_inv", "scale") if name in self.tensors]
+        if len(names) > 1:
+            raise InvalidValue(f"the layer has both {' and '.join(names)}, and only one can be its scales")
+        return names[0] if names else "weight_scale"
 
-def _nibbles(words: Tensor) -> Tensor:
-    """The nibbles of the words along the last dimension, lowest first."""
-    return split_nibbles(words.flatten().contiguous().view(torch.uint8)).view(*words.shape[:-1], -1)
+
+def _bytes(words: Tensor) -> Tensor:
+    """The bytes of each row's words, lowest first."""
+    return words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
 
 
-def _gptq(stored: Stored) -> Unpacked:
-    words = stored.take("qweight", (torch.int32, torch.int16, torch.int8), "K/8", "N")
-    codes = _nibbles(words.T)
-    n, k = codes.shape
+def _codes(words: Tensor, bits: int) -> Tensor:
+    """The codes in each row's words, one a byte."""
+    return split_nibbles(_bytes(words)) if bits == 4 else _bytes(words)
+
+
+def _unsigned(values: Tensor, bits: int) -> Tensor:
+    """int8 values as codes, of which the middle one means zero."""
+    return values.view(torch.uint8) + 2 ** (bits - 1)
+
+
+def _gptq(stored: LayerTensors) -> StoredLayer:
+    bits = stored.scheme.bits
+    words = stored.take("qweight", (torch.int32, torch.int16, torch.int8), f"K/{32 // bits}", "N")
+    in_word = 8 * words.itemsize // bits
+    n, k = words.shape[1], len(words) * in_word
     scales, zeros = stored.take("scales", _FLOATS, stored.groups(k), n).T, None
     if stored.has("qzeros") or stored.scheme.zero_point is not False:
-        zeros = stored.take("qzeros", (words.dtype,), stored.groups(k), -(-n // (2 * words.itemsize)))
+        zeros = stored.take("qzeros", (words.dtype,), stored.groups(k), -(-n // in_word))
         if stored.scheme.packing == "gptq":
-            # One was taken from every nibble in a single subtraction, so a zero borrowed from its neighbour.
-            zeros = zeros + int("11" * words.itemsize, 16)
-        zeros = _nibbles(zeros).T[:n]
-    return Unpacked(codes, scales, zeros, stored.group_index("g_idx", k))
+            # One was taken from every code in a single subtraction, so a zero borrowed from its neighbour.
+            zeros = zeros + sum(1 << bits * place for place in range(in_word))
+        zeros = _codes(zeros, bits).T[:n]
+    return StoredLayer(n, k, lambda rows: _bytes(words.T[rows]), scales, zeros, stored.group_index("g_idx", k))
 
 
-def _awq_gemm(stored: Stored) -> Unpacked:
-    def rows(words: Tensor) -> Tensor:
-        return _nibbles(words.T[..., None]).transpose(1, 2)[:, _AWQ_NIBBLE_OF_ROW].flatten(0, 1)
+def _transposed(words: Tensor, scheme: Scheme) -> Tensor:
+    """Words [K, N/8], each with a nibble of 8 rows, as plain rows [N, K/2]."""
+    pairs = words.new_zeros((len(words) + len(words) % 2, words.shape[1]))
+    pairs[: len(words)] = words
+    pairs = pairs.view(torch.uint8).unflatten(0, (-1, 2))
+    exchange_nibbles(*pairs.unbind(1))
+    if scheme.signed:
+        pairs ^= 0x88
+    # The axes are: pair of columns, nibble, word, half of the word, byte. AWQ puts a word's even rows in its low half.
+    row_axes = (2, 3, 4, 1) if scheme.plain_order else (2, 4, 1, 3)
+    return pairs.unflatten(2, (-1, 2, 2)).permute(*row_axes, 0).flatten(0, 3)
 
-    codes = rows(stored.take("qweight", _WORDS, "K", "N/8"))
-    n, k = codes.shape
-    scales = stored.take("scales", _FLOATS, stored.groups(k), n)
-    return Unpacked(codes, scales.T, rows(stored.take("qzeros", _WORDS, stored.groups(k), n // 8)))
+
+def _along_n(stored: LayerTensors, codes_name: str, scales_name: str, zeros_name: str) -> StoredLayer:
+    words, scheme = stored.take(codes_name, _WORDS, "K", "N/8"), stored.scheme
+    n, k = 8 * words.shape[1], len(words)
+    scales, zeros = stored.take(scales_name, _FLOATS, stored.groups(k), n).T, None
+    # Where unsigned codes are said to be symmetric, only their zero points show that they are not two's complement.
+    if stored.has(zeros_name) or scheme.zero_point or not scheme.signed:
+        zeros = split_nibbles(_transposed(stored.take(zeros_name, _WORDS, stored.groups(k), n // 8), scheme))
+        zeros = zeros[:, : stored.groups(k)]
+    return StoredLayer(
+        n, k, lambda rows: _transposed(words[:, rows.start // 8 : rows.stop // 8], scheme), scales, zeros
+    )
 
 
-def _awq_gemv(stored: Stored) -> Unpacked:
-    codes = _nibbles(stored.take("qweight", _WORDS, "N", "K/8"))
-    n, k = codes.shape
+def _awq_gemv(stored: LayerTensors) -> StoredLayer:
+    words = stored.take("qweight", _WORDS, "N", "K/8")
+    n, k = len(words), 8 * words.shape[1]
     groups, multiple = stored.groups(k), {32: 4, 64: 2}.get(stored.scheme.group_width(k), 1)
-    words = -(-groups // (8 * multiple)) * multiple
-    scales, zeros = stored.take("scales", _FLOATS, n, 8 * words), _nibbles(stored.take("qzeros", _WORDS, n, words))
-    return Unpacked(codes, scales[:, :groups], zeros[:, :groups], padding=scales[:, groups:])
+    width = -(-groups // (8 * multiple)) * multiple
+    scales, zeros = stored.take("scales", _FLOATS, n, 8 * width), _codes(stored.take("qzeros", _WORDS, n, width), 4)
+    return StoredLayer(
+        n, k, lambda rows: _bytes(words[rows]), scales[:, :groups], zeros[:, :groups], padding=scales[:, groups:]
+    )
 
 
-def _pack_quantized(stored: Stored) -> Unpacked:
-    n, words = stored.take("weight_packed", _WORDS, "N", "K/8").shape
-    k = 8 * words
+def _pack_quantized(stored: LayerTensors) -> StoredLayer:
+    bits = stored.scheme.bits
+    in_word = 32 // bits
+    n, width = stored.take("weight_packed", _WORDS, "N", f"K/{in_word}").shape
+    k = in_word * width
     if stored.has("weight_shape") and not (shape := stored.take("weight_shape", _INDICES, 2)).is_meta:
         n, k = shape.tolist()
-    codes = _nibbles(stored.take("weight_packed", _WORDS, n, -(-k // 8)))[:, :k]
-    groups, zeros = stored.groups(k), None
+    words, zeros = stored.take("weight_packed", _WORDS, n, -(-k // in_word)), None
     if stored.has("weight_zero_point") and stored.tensors["weight_zero_point"].dtype == torch.int8:
-        zeros = (stored.take("weight_zero_point", (torch.int8,), n, groups) + 8).view(torch.uint8)  # before 0.9
+        zeros = _unsigned(stored.by_group("weight_zero_point", (torch.int8,), n, k), bits)  # before 0.9, or by tensor
     elif stored.has("weight_zero_point") or stored.scheme.zero_point:
-        zeros = _nibbles(stored.take("weight_zero_point", _WORDS, -(-n // 8), groups).T).T[:n]
-    scales = stored.take("weight_scale", _FLOATS, n, groups)
-    return Unpacked(codes, scales, zeros, stored.group_index("weight_g_idx", k))
+        zeros = _codes(stored.take("weight_zero_point", _WORDS, -(-n // in_word), stored.groups(k)).T, bits).T[:n]
+    scales, group_index = stored.by_group("weight_scale", _FLOATS, n, k), stored.group_index("weight_g_idx", k)
+    return StoredLayer(n, k, lambda rows: _bytes(words[rows])[:, : -(-k * bits // 8)], scales, zeros, group_index)
 
 
-def _fp4(stored: Stored, pairs: Tensor, scale_name: str) -> Unpacked:
-    codes = _nibbles(pairs.view(torch.uint8))
-    n, k = codes.shape
-    dtypes = (torch.float8_e4m3fn,) if stored.scheme.format == "nvfp4" else (torch.uint8, torch.float8_e8m0fnu)
+def _integer_bytes(stored: LayerTensors) -> StoredLayer:
+    values, bits, zeros = stored.take("weight", (torch.int8,), "N", "K"), stored.scheme.bits, None
+    n, k = values.shape
+
+    def read_codes(rows: slice) -> Tensor:
+        return join_nibbles(_unsigned(values[rows], bits)) if bits == 4 else _unsigned(values[rows], bits)
+
+    if stored.has("weight_zero_point") or stored.scheme.zero_point:
+        zeros = _unsigned(stored.by_group("weight_zero_point", (torch.int8,), n, k), bits)
+    scales, group_index = stored.by_group(stored.scale_name(), _FLOATS, n, k), stored.group_index("weight_g_idx", k)
+    return StoredLayer(n, k, read_codes, scales, zeros, group_index, values=values if bits == 4 else None)
+
+
+def _fp8_bytes(stored: LayerTensors) -> StoredLayer:
+    values = stored.take("weight", (torch.float8_e4m3fn,), "N", "K")
+    n, k = values.shape
+    scales = stored.by_group(stored.scale_name(), (*_FLOATS, *_EXPONENTS), n, k)
+    if scales.dtype == torch.uint8:  # bfloat16 has the same exponents, and holds 2^-127 as a subnormal
+        scales = (scales.short() << 7).clamp(min=1 << 6).view(torch.bfloat16)
+    codes, group_index = values.view(torch.uint8), stored.group_index("weight_g_idx", k)
+    return StoredLayer(n, k, codes.__getitem__, scales, group_index=group_index, values=values)
+
+
+def _fp4(stored: LayerTensors, pairs: Tensor, scale_name: str) -> StoredLayer:
+    codes, n, k = pairs.view(torch.uint8), len(pairs), 2 * pairs.shape[1]
+    dtypes = (torch.float8_e4m3fn,) if stored.scheme.format == "nvfp4" else _EXPONENTS
     scales = stored.take(scale_name, dtypes, n, stored.groups(k)).view(dtypes[-1])
-    return Unpacked(codes, scales, group_index=stored.group_index("weight_g_idx", k))
+    return StoredLayer(n, k, codes.__getitem__, scales, group_index=stored.group_index("weight_g_idx", k))
 
 
-def _mxfp4_pack_quantized(stored: Stored) -> Unpacked:
+def _fp4_bytes(stored: LayerTensors) -> StoredLayer:
+    return _fp4(stored, stored.take("weight", (*_FP4_PAIRS, torch.int8), "N", "K/2"), stored.scale_name())
+
+
+def _plain_bytes(stored: LayerTensors) -> StoredLayer:
+    """`weight` is row-major, in a type of one byte, beside its scales."""
+    return {"fp8": _fp8_bytes, "mxfp4": _fp4_bytes}.get(stored.scheme.format, _integer_bytes)(stored)
+
+
+def _modelopt(stored: LayerTensors) -> StoredLayer:
+    return _fp4_bytes(stored)._replace(global_scale=stored.factors("weight_scale_2"))
+
+
+def _mxfp4_pack_quantized(stored: LayerTensors) -> StoredLayer:
     return _fp4(stored, stored.take("weight_packed", _FP4_PAIRS, "N", "K/2"), "weight_scale")
 
 
-def _nvfp4_pack_quantized(stored: Stored) -> Unpacked:
+def _nvfp4_pack_quantized(stored: LayerTensors) -> StoredLayer:
     return _mxfp4_pack_quantized(stored)._replace(global_scale=1 / stored.factors("weight_global_scale"))
 
 
-def _modelopt(stored: Stored) -> Unpacked:
-    unpacked = _fp4(stored, stored.take("weight", _FP4_PAIRS, "N", "K/2"), "weight_scale")
-    return unpacked._replace(global_scale=stored.factors("weight_scale_2"))
-
-
-def _gpt_oss(stored: Stored) -> Unpacked:
+def _gpt_oss(stored: LayerTensors) -> StoredLayer:
     names = [name for name in stored.tensors if name.endswith("_blocks")]
     prefix = names[0].removesuffix("blocks") if len(names) == 1 else ""
     if stored.has(prefix + "blocks") and stored.tensors[prefix + "blocks"].dim() == 4:
@@ -149,19 +244,29 @@ def _gpt_oss(stored: Stored) -> Unpacked:
     return _fp4(stored, stored.take(prefix + "blocks", _FP4_PAIRS, "N", "K/32", 16).flatten(1), prefix + "scales")
 
 
-_PACKINGS: dict[str, Callable[[Stored], Unpacked]] = {
-    "gptq": _gptq,
-    "gptq_v2": _gptq,
-    "awq_gemm": _awq_gemm,
-    "awq_gemv": _awq_gemv,
-    "pack_quantized": _pack_quantized,
-    "nvfp4_pack_quantized": _nvfp4_pack_quantized,
-    "mxfp4_pack_quantized": _mxfp4_pack_quantized,
-    "modelopt": _modelopt,
-    "gpt_oss": _gpt_oss,
+class Packing(NamedTuple):
+    read: Callable[[LayerTensors], StoredLayer]
+    n_axis: int = 0  # of each of its matrices
+
+
+PACKINGS = {
+    "gptq": Packing(_gptq, n_axis=1),
+    "gptq_v2": Packing(_gptq, n_axis=1),
+    "awq_gemm": Packing(lambda stored: _along_n(stored, "qweight", "scales", "qzeros"), n_axis=1),
+    "quark": Packing(lambda stored: _along_n(stored, "weight", "weight_scale", "weight_zero_point"), n_axis=1),
+    "awq_gemv": Packing(_awq_gemv),
+    "pack_quantized": Packing(_pack_quantized),
+    "nvfp4_pack_quantized": Packing(_nvfp4_pack_quantized),
+    "mxfp4_pack_quantized": Packing(_mxfp4_pack_quantized),
+    "bytes": Packing(_plain_bytes),
+    "modelopt": Packing(_modelopt),
+    "gpt_oss": Packing(_gpt_oss),
 }
-# Each changes a layer's result, so none may be passed over.
-_MEANINGFUL = {"g_idx", "weight_g_idx", "weight_zero_point", "weight_global_scale", "weight_scale_2", "pre_quant_scale"}
+# A tensor of such a name changes a layer's result, so none may be passed over.
+_MEANINGFUL = re.compile(
+    r"g_idx|^weight_(zero_point|zp|global_scale|scale_2|scale_inv)$|pre_?(quant_)?scale|rotation|hadamard|lora_"
+)
+_OTHER_LAYOUTS = {"Marlin": {"B", "s"}, "MLX": {"weight", "scales"}}
 
 
 def is_packed(tensors: Mapping[str, Tensor]) -> bool:
@@ -169,16 +274,19 @@ def is_packed(tensors: Mapping[str, Tensor]) -> bool:
     if "weight" in tensors:
         return tensors["weight"].dtype not in (*_FLOATS, torch.float64)
     marks = ("qweight", "weight_packed", "_blocks")
-    return any(name.endswith(marks) for name in tensors) or {"B", "s"} <= tensors.keys()
+    return any(name.endswith(marks) for name in tensors) or _OTHER_LAYOUTS["Marlin"] <= tensors.keys()
 
 
-def unpack(tensors: Mapping[str, Tensor], scheme: Scheme) -> Unpacked:
-    if {"B", "s"} <= tensors.keys():
-        raise InvalidValue("the tensors B and s are packed for Marlin, which is not supported")
+def unpack(tensors: Mapping[str, Tensor], scheme: Scheme) -> StoredLayer:
     if "weight" in tensors and not is_packed(tensors):
         raise InvalidValue(f"the layer is not quantized: its weight is {tensors['weight'].dtype}; use quantize")
-    stored = Stored(tensors, scheme)
-    unpacked = _PACKINGS[scheme.packing](stored)
-    if unused := _MEANINGFUL & tensors.keys() - stored.taken:
-        raise InvalidValue(f"the layer has a tensor {min(unused)!r}, which has no place in {scheme.packing}")
-    return unpacked
+    for library, names in _OTHER_LAYOUTS.items():
+        if names <= tensors.keys():
+            raise InvalidValue(
+                f"the tensors {' and '.join(sorted(names))} are packed for {library}, which is not supported"
+            )
+    stored = LayerTensors(tensors, scheme)
+    layer = PACKINGS[scheme.packing].read(stored)
+    if unused := [name for name in tensors.keys() - stored.taken if _MEANINGFUL.search(name) and stored.has(name)]:
+        raise InvalidValue(f"the layer has a tensor {min(unused)!r}, which has no place in {stored.whose}")
+    return layer

@@ -1,7 +1,7 @@
 """A JSON object from a checkpoint, read whichever way its exporter spelled it."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tunegen.errors import InvalidValue
@@ -36,6 +36,22 @@ class Settings:
 
     def word(self, *names: str, default: str = "") -> str:
         return self._agreed(names, _word, default)
+
+    def block(self, name: str) -> tuple[int, int]:
+        """Rows and columns, as [128, 128] or "128x128"."""
+        value = self.values.get(name)
+        sizes = value.split("x") if isinstance(value, str) else value
+        if isinstance(sizes, list | tuple) and len(sizes) == 2:
+            rows, columns = (_whole_number(name, size) for size in sizes)
+            if rows > 0 and columns > 0:
+                return rows, columns
+        raise InvalidValue(f"{name} must give a block's rows and columns, not {value!r:.60}")
+
+    def refuse(self, names: Iterable[str], reason: str) -> None:
+        """If any of these is set to more than nothing."""
+        for name in names:
+            if self.values.get(name) and self.word(name) not in ("false", "none"):
+                raise InvalidValue(f"the config has {name} {self.values[name]!r:.60}: {reason}")
 
     def texts(self, *names: str) -> list[str]:
         """The entries of all the lists, however they are nested."""

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from tunegen.errors import InvalidValue
-from tunegen.weights.floats import SCALE_DTYPES
+from tunegen.weights.floats import SCALE_DTYPES, join_nibbles, split_nibbles
 from tunegen.weights.formats import TENSOR_NAMES, TILE_ROWS, Layout
-from tunegen.weights.packing import pack_codes, pack_groups, unpack_codes, unpack_groups
+from tunegen.weights.packing import ReadRows, pack_codes, pack_groups, unpack_codes, unpack_groups
 from tunegen.weights.versions import read_layout as read_layout
 from tunegen.weights.versions import upgrade, write_layout
 
@@ -83,7 +83,9 @@ class Weight:
         """The inverse of `pack`."""
         codes, groups, row_scales, *order = (tensor.data for tensor in self.tensors.values())
         scales, zeros = unpack_groups(groups, self.layout)
-        return Unpacked(unpack_codes(codes, self.layout), scales, zeros, row_scales[: self.layout.n], *order or [None])
+        rows = unpack_codes(codes, self.layout)
+        codes = (split_nibbles(rows) if self.layout.kind.bits == 4 else rows)[:, : self.layout.k]
+        return Unpacked(codes, scales, zeros, row_scales[: self.layout.n], order[0] if order else None)
 
     def dequantize(self) -> Tensor:
         """[N, K] in float32, in the original order of columns."""
@@ -171,19 +173,35 @@ def pack(
     `global_scale`, one value or one a row, counts only where the format has one. Column j of `codes` is column
     `order[j]` of the matrix.
     """
-    scale_type = next((name for name, dtype in SCALE_DTYPES.items() if dtype == scales.dtype), str(scales.dtype))
-    layout = Layout(codes.shape[0], codes.shape[1], format, group_size, zeros is not None, scale_type)
+    layout = Layout(codes.shape[0], codes.shape[1], format, group_size, zeros is not None, scale_type_of(scales))
+    plain = join_nibbles if layout.kind.bits == 4 else torch.Tensor.byte
+    return pack_rows(layout, lambda rows: plain(codes[rows]), scales, zeros, global_scale, order)
+
+
+def scale_type_of(scales: Tensor) -> str:
+    return next((name for name, dtype in SCALE_DTYPES.items() if dtype == scales.dtype), str(scales.dtype))
+
+
+def pack_rows(
+    layout: Layout,
+    read: ReadRows,
+    scales: Tensor,
+    zeros: Tensor | None,
+    global_scale: Tensor | None,
+    order: Tensor | None,
+) -> Weight:
+    """`pack`, for codes that are read a slice of plain rows at a time."""
     for name, tensor in {"scales": scales, "zero points": zeros}.items():
         if tensor is not None and tensor.shape != (layout.n, layout.groups):
             raise InvalidValue(f"the {name} must be {[layout.n, layout.groups]}, not {list(tensor.shape)}")
 
-    row_scales = torch.ones(layout.row_tiles * TILE_ROWS, dtype=torch.float32, device=codes.device)
+    row_scales = torch.ones(layout.row_tiles * TILE_ROWS, dtype=torch.float32, device=scales.device)
     if not layout.kind.has_global_scale:
         row_scales[: layout.n] = _row_units(scales)
     elif global_scale is not None:
         row_scales[: layout.n] = global_scale.flatten()
     reordering = [] if order is None else [order.to(torch.int32).contiguous()]
-    tiles, records = pack_codes(codes, layout), pack_groups(scales, zeros, layout)
+    tiles, records = pack_codes(read, layout, scales.device), pack_groups(scales, zeros, layout)
     return synchronized(Weight(layout, tiles, records, row_scales, *reordering))
 
 
