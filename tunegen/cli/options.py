@@ -18,7 +18,16 @@ from tunegen.winners.catalog import load_folder
 
 DEFAULT_OP = "w4a16"
 
-Db = Annotated[Path | None, Option("--db", help="The database. Else TUNEGEN_DB, else a file in your data directory.")]
+
+def _database_file(typed: str) -> Path:
+    """A `Path` would drop the slash, and the database would take the folder's name."""
+    if typed.endswith("/"):
+        raise InvalidValue(f"{typed} is a folder, not a file; a database's path looks like {typed}tunegen.db")
+    return Path(typed)
+
+
+_DB_HELP = "The database. Else TUNEGEN_DB, else a file in your data directory."
+Db = Annotated[Path | None, Option("--db", metavar="FILE", parser=_database_file, help=_DB_HELP)]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Gpu = Annotated[
     str | None, Option("--gpu", metavar="NAME", help="A GPU's name, a part of one, or an architecture such as sm_86.")
