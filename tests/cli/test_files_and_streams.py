@@ -109,7 +109,7 @@ def test_an_output_does_not_replace_the_served_table_or_an_authors_file(writer, 
 
 def test_a_database_does_not_take_the_name_of_a_folder(toy, cli, tmp_path):
     result = cli("merge", table(tmp_path / "table.json", winner()), "--db", f"{tmp_path}/new/")
-    assert result.status == 1 and "new/ is a folder" in result.err
+    assert result.status == 2 and "new/ is a folder" in result.err
     assert not (tmp_path / "new").exists()
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import BadParameter, Option
 
 from tunegen.cli.output import print_note
 from tunegen.errors import InvalidValue
@@ -22,7 +22,7 @@ DEFAULT_OP = "w4a16"
 def _database_file(typed: str) -> Path:
     """A `Path` would drop the slash, and the database would take the folder's name."""
     if typed.endswith("/"):
-        raise InvalidValue(f"{typed} is a folder, not a file; a database's path looks like {typed}tunegen.db")
+        raise BadParameter(f"{typed} is a folder, not a file; a database's path looks like {typed}tunegen.db")
     return Path(typed)
 
 

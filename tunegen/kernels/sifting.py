@@ -4,8 +4,7 @@ import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from tunegen.kernels.space import Config
-from tunegen.problems import Value
+from tunegen.kernels.space import Config, KnobValue
 
 MOST_CANDIDATES = 50_000
 MOST_VERDICTS = 50_000
@@ -16,7 +15,7 @@ Verdict = Callable[[Config], bool | None]
 _Places = tuple[int, ...]  # of the values chosen so far, in the order of the knobs
 
 
-def accepted_configs(knobs: Mapping[str, Sequence[Value]], verdict: Verdict) -> list[Config]:
+def accepted_configs(knobs: Mapping[str, Sequence[KnobValue]], verdict: Verdict) -> list[Config]:
     """All of them, in the space's order. Past either limit, a sample from all over the space, the same each time."""
     walk, found = _Walk(knobs, verdict), []
     for places in walk.below(()):
@@ -30,7 +29,7 @@ def accepted_configs(knobs: Mapping[str, Sequence[Value]], verdict: Verdict) -> 
 class _Walk:
     """Visits the tree of choices in a random order, so that it may be stopped anywhere."""
 
-    def __init__(self, knobs: Mapping[str, Sequence[Value]], verdict: Verdict) -> None:
+    def __init__(self, knobs: Mapping[str, Sequence[KnobValue]], verdict: Verdict) -> None:
         self._knobs, self._verdict, self._random = knobs, verdict, random.Random(0)
         self._sizes = [len(values) for values in knobs.values()]
         self.verdicts = 0

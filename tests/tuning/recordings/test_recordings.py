@@ -65,6 +65,13 @@ def test_whatever_is_written_reads_back_and_holds_no_formula(tmp_path, written):
         assert not [cell for row in csv.reader(file) for cell in row if re.match(r"[=+@\t\r]|-\D", cell)]
 
 
+def test_a_knob_of_fractions_reads_back_as_numbers(tmp_path, read):
+    written = [Candidate("f", {"A": value}) for value in (0.5, 1.0, -2.25, 1e-05)]
+    write_sweep(path := tmp_path / "sweep.csv", [(each, "ok", 2.0, 2.0) for each in written])
+    european = path.read_text().replace(",", ";").replace(".", ",")
+    assert read(path.read_text()) == read(european) == [(each, 2.0) for each in written]
+
+
 def test_an_older_sweep_with_unquoted_text_keeps_every_row(read):
     rows = 'total,1,ok,1,1\nk,=1+1,ok,2,2\nk,"a,""b""\nc",ok,3,3\nk,1.0,ok,4,4\nk,1,ok,5,5\n'
     found = read("template,A,status,chained_us,spaced_us\n" + rows)

@@ -74,12 +74,13 @@ def command(
     sweep = None if record is None else Destination(record, db).path
     limit = None if budget is None else Budget.read(budget)
     settings = TuneSettings(limit, refresh, tuple(templates or ()), sweep, timeout, read_sampler(sampler))
+    notes: list[str] = []
     if workload is not None:
-        problems, notes = read_workload(workload), []
+        problems = read_workload(workload)
         if not problems:
             raise InvalidValue(f"{workload} names no problem")
     elif model is None:
-        problems, notes = options.problems_from(shapes, op, format, group_size, zero_point, dtype), []
+        problems = options.problems_from(shapes, op, format, group_size, zero_point, dtype)
     else:
         from tunegen.checkpoints.plan import plan_model
 

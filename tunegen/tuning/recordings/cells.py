@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from tunegen.errors import InvalidValue
-from tunegen.problems import Value
+from tunegen.kernels.space import KnobValue
 
 _SPACE = r"\s|'|\\xa0"  # the last is Windows-1252's no-break space, as it is decoded
 _THOUSANDS = {".": rf"(?:,|{_SPACE})", ",": rf"(?:\.|{_SPACE})"}  # by the decimal mark of the times
@@ -14,7 +14,7 @@ _FLAGS = {"true": True, "false": False}
 _NO_TIME = ("", "-", "na", "n/a", "#n/a", "nan", "inf", "null", "none")
 
 
-def write_value(value: Value | None) -> Value | None:
+def write_value(value: KnobValue | None) -> KnobValue | None:
     """Text that could pass for a number, a flag or a formula goes between apostrophes."""
     if not isinstance(value, str):
         return value
@@ -27,20 +27,22 @@ def unquoted(cell: str) -> str:
     return cell[1:-1].encode().decode("unicode_escape", "replace") if quoted else cell
 
 
-def read_values(column: Iterable[str], decimal: str) -> dict[str, Value]:
+def read_values(column: Iterable[str], decimal: str) -> dict[str, KnobValue]:
     """The value of each distinct cell. `16.0` and `1,024` are numbers only in a column that holds nothing else."""
     distinct = set(column) - {""}
-    numbers = {cell: number for cell in distinct if (number := _whole_number(cell, decimal)) is not None}
+    numbers = {cell: number for cell in distinct if (number := _number(cell, decimal)) is not None}
     if len(numbers) < len(distinct):
         numbers = {cell: number for cell, number in numbers.items() if cell == str(number)}
     return {cell: numbers.get(cell, _FLAGS.get(cell.lower(), unquoted(cell))) for cell in distinct}
 
 
-def _whole_number(cell: str, decimal: str) -> int | None:
+def _number(cell: str, decimal: str) -> int | float | None:
     if re.fullmatch(rf"[1-9]\d{{0,2}}({_THOUSANDS[decimal]}\d{{3}})+", cell):
         return int(re.sub(_THOUSANDS[decimal], "", cell))
-    whole = re.fullmatch(r"([+-]?\d+)([.,]0{1,2})?", cell)
-    return int(whole[1]) if whole else None
+    if whole := re.fullmatch(r"([+-]?\d+)([.,]0{1,2})?", cell):
+        return int(whole[1])
+    is_fraction = re.fullmatch(rf"[+-]?\d+([{decimal}]\d+)?([eE][+-]?\d{{1,2}})?", cell)
+    return float(cell.replace(",", ".")) if is_fraction else None
 
 
 def decimal_mark(times: Iterable[str]) -> str:

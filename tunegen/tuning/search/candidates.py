@@ -44,7 +44,7 @@ class Knobs:
         for levels, (knob, values) in zip(self.levels.T, self.values.items(), strict=True):
             if (value := config.get(knob)) in values:
                 steps = abs(levels - values.index(value))
-                distances += (steps > 0) + (steps / len(values) if isinstance(value, int) else 0)
+                distances += (steps > 0) + (steps / len(values) if isinstance(value, int | float) else 0)
         return distances
 
     def _key(self, config: Config) -> tuple[Any, ...]:
@@ -89,4 +89,4 @@ class CandidateSet:
 
 
 def _numbers_first(value: Any) -> tuple[int, Any]:
-    return (0, value) if isinstance(value, int) else (1, repr(value))
+    return (0, value) if isinstance(value, int | float) else (1, repr(value))

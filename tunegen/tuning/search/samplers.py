@@ -99,7 +99,7 @@ class RepairingSampler(LegalSampler):
             else:
                 value = self._sampler.sample_independent(study, draft, name, distribution)
             if value not in choices:
-                value = choices[self._random.integers(len(choices))]
+                value = choices[int(self._random.integers(len(choices)))]
             draft.params[name], draft.distributions[name] = value, distribution
             return value
 

@@ -42,7 +42,7 @@ class Surrogate:
         features: list[_Feature] = []
         weights: list[int] = []  # to start with, a knob has 2 to share among its terms
         for knob, (values, count) in enumerate(zip(knobs.values.values(), bins, strict=True)):
-            ordered = count > 2 and isinstance(values[-1], int)
+            ordered = count > 2 and isinstance(values[-1], int | float)
             if count > 1:
                 features += [_Feature(knob, level, level, 0.5, len(weights)) for level in range(count)]
                 weights.append(1 if ordered else 2)
