@@ -174,6 +174,7 @@ def test_the_header_passes_scalars_and_numbers_and_clears_what_is_zeroed(library
     use_gpu(library, OTHER_GPU)
     library.fake_signature(b"wide", b"pfpipppipif")
     assert CUresult(library.wide(100, False)) == CUresult.CUDA_ERROR_INVALID_VALUE
+    assert CUresult(library.wide(0, True)) == CUresult.CUDA_ERROR_NOT_SUPPORTED  # `places` would have an element
     assert not library.fake_events()
     assert library.wide(2**30, True) == 0
     clear_visits, clear_totals, _, launch = map(json.loads, library.fake_events().splitlines())

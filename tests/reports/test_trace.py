@@ -14,7 +14,7 @@ from tunegen.kernels.compiler import compile_cubin
 from tunegen.kernels.family import Family
 from tunegen.kernels.gpus import Gpu
 from tunegen.ops import families, get_op
-from tunegen.reports.trace.build import HEADER_WORDS, PHASE_BITS, PHASES, Grid, TracedKernel, traced_kernel
+from tunegen.reports.trace.build import HEADER_WORDS, PHASE_BITS, PHASES, TracedKernel, TracedPass, traced_kernel
 from tunegen.reports.trace.log import UNRECORDED, Clock, Warp, read_log
 from tunegen.reports.trace.views import chrome_trace, time_by_phase
 
@@ -51,7 +51,7 @@ def staged(tmp_path, old="", new="", marks=None, m=20):
 
 def test_each_pass_has_its_own_part_of_the_log(tmp_path):
     traced = staged(tmp_path, marks=5)
-    assert traced.grids == [Grid("first", 7, 2, 0), Grid("second", 6, 2, 14)]
+    assert traced.grids == [TracedPass("first", 7, 2, 0), TracedPass("second", 6, 2, 14)]
     assert traced.log_shape == (26, HEADER_WORDS + 8)
     assert re.findall(r"declared_by_mark_setup(\(.*?\))", traced.kernel.source) == ["(0, 2)", "(14, 2)"]
     assert compile_cubin(traced.kernel.source, GPU.arch)[1] == ""
@@ -75,7 +75,7 @@ def test_what_cannot_be_traced_is_refused(tmp_path, options, says):
 
 def logged(warps, capacity):
     """What the GPU would write: 32 bits of a coarse timer and of each SM's own counter, both about to wrap."""
-    traced = TracedKernel(None, [Grid("kernel", len(warps) // 2, 2, 0)], capacity)
+    traced = TracedKernel(None, [TracedPass("kernel", len(warps) // 2, 2, 0)], capacity)
     log = np.zeros(traced.log_shape, np.uint32)
     for record, warp in zip(log, warps, strict=True):
         cycles = [(round(time / CLOCK.cycle_ns) - 900 + 2**29 * warp.sm) % 2**32 for time in warp.times]

@@ -67,10 +67,8 @@ def test_fake_tensors_get_shapes_and_launch_nothing():
     assert {name: each.shape for name, each in results.items()} == {"totals": (5,), "places": (6,), "x": (5, 6)}
 
 
-def test_no_rows_is_no_work_unless_something_is_to_be_written():
+def test_no_rows_is_no_work():
     assert tunegen.run("staged", {"x": torch.ones(0, 32, dtype=torch.int32)}, m=0, n=32).shape == (0, 32)
-    with pytest.raises(tunegen.TunegenError, match="m must be"):
-        tunegen.run("wide", {"x": torch.ones(0, 6), "factor": 1}, m=0, n=6)
 
 
 @pytest.mark.gpu

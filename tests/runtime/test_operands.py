@@ -103,3 +103,8 @@ def test_an_exported_module_writes_to_the_outputs_that_it_is_given(fake, tmp_pat
     for out in (totals, {"x": inputs["x"]}):
         with pytest.raises(ValueError, match=r"out must be a dict .* totals, places"):
             run("wide", inputs, out=out, m=3, n=6)
+
+
+def test_no_rows_are_refused_if_something_would_be_left_unwritten(run):
+    with pytest.raises(ValueError, match=r"m must be|no wide kernel"):
+        run("wide", {"x": torch.ones(0, 6), "factor": 1}, m=0, n=6)

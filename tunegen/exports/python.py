@@ -41,6 +41,7 @@ def _entry(entry: Entry, device: Device, cubin: int) -> str:
         "op": entry.problem.op.name,
         "gpu": tuple(device),
         "rows": entry.rows,
+        "allows_no_rows": entry.problem.allows_no_rows,
         "values": entry.values,
         "implied": entry.implied,
         "inputs": _tensors(entry.problem, entry.problem.input_specs),
@@ -50,7 +51,9 @@ def _entry(entry: Entry, device: Device, cubin: int) -> str:
         "cubin": cubin,
         "launch": entry.kernel.launch,
     }
-    return "    Entry(\n" + "".join(f"        {name}={value!a},\n" for name, value in fields.items()) + "    ),\n"
+    return (
+        "    ExportedKernel(\n" + "".join(f"        {name}={value!a},\n" for name, value in fields.items()) + "    ),\n"
+    )
 
 
 def _tensors(problem: Problem, names: Iterable[str]) -> dict[str, tuple[tuple[Extent, ...], str]]:

@@ -19,10 +19,11 @@ Tensors = Mapping[str, tuple[tuple[Extent, ...], str]]
 """Shapes and types, by name."""
 
 
-class Entry(NamedTuple):
+class ExportedKernel(NamedTuple):
     op: str
     gpu: tuple[int, str, int]  # compute capability, name and SMs; with no name, any GPU of that capability
     rows: tuple[int, int]  # the least and the greatest m
+    allows_no_rows: bool
     values: Mapping[str, Any]
     implied: list[str]  # the values that a call may leave out
     inputs: Tensors
@@ -33,7 +34,7 @@ class Entry(NamedTuple):
     launch: Launch
 
 
-ENTRIES: list[Entry] = []
+ENTRIES: list[ExportedKernel] = []
 CUBINS: list[str] = []
 
 
@@ -76,7 +77,8 @@ def find(op: str, gpu: tuple[int, str, int], fields: Mapping[str, Any]) -> int:
     for position in here:
         entry = ENTRIES[position]
         defaults = {name: entry.values[name] for name in entry.implied}
-        if entry.op == op and defaults | given == entry.values and (m == 0 or entry.rows[0] <= m <= entry.rows[1]):
+        has_rows = entry.allows_no_rows if m == 0 else entry.rows[0] <= m <= entry.rows[1]
+        if entry.op == op and defaults | given == entry.values and has_rows:
             return position
     raise InvalidValue(f"this module has no {op} kernel for {dict(fields)}; export again with that problem")
 
@@ -87,5 +89,5 @@ def _launcher(position: int, index: int) -> Launcher:
     return Launcher(_cubin(entry), entry.launch, list({**entry.inputs, **entry.outputs}), index)
 
 
-def _cubin(entry: Entry) -> bytes:
+def _cubin(entry: ExportedKernel) -> bytes:
     return zlib.decompress(base64.b64decode(CUBINS[entry.cubin]))

@@ -115,6 +115,11 @@ def make_launch(passes: Sequence[Pass], temporaries: Mapping[str, Extent | Zeroe
     """What a family stated, with what its op adds: the types of its scalars, and the outputs to clear."""
     temporaries = dict(temporaries)
     sizes = {name: size.nbytes if isinstance(size, Zeroed) else size for name, size in temporaries.items()}
+    for name, size in sizes.items():
+        if not isinstance(size, Extent):
+            raise InvalidValue(
+                f"the temporary {name!r} needs its bytes as a whole number or per_rows(...), not {size!r}"
+            )
     cleared = {name: sizes[name] for name, size in temporaries.items() if isinstance(size, Zeroed)}
     for name in problem.op.zeroed:
         if name in problem.output_specs:
@@ -137,6 +142,16 @@ def extent_of(problem: Problem, what: str, size: Callable[[Problem], int]) -> Ex
 
 def _as_cpp(value: object) -> object:
     return str(value).lower() if isinstance(value, bool) else value
+
+
+class _CallLocatingGenerator(TaggingCodeGenerator):
+    """Jinja knows only the line of a statement, and `passes` often has several calls on lines of their own."""
+
+    def visit_Call(self, node: jinja2.nodes.Call, *arguments: Any, **options: Any) -> None:
+        self.write("(")
+        self.newline(node)
+        super().visit_Call(node, *arguments, **options)
+        self.write(")")
 
 
 class _Loader(jinja2.BaseLoader):
@@ -166,7 +181,7 @@ def environment(folder: Path) -> jinja2.Environment:
         extensions=["jinja2.ext.do"],
     )
     if folder != TEMPLATES:
-        env.code_generator_class = TaggingCodeGenerator
+        env.code_generator_class = _CallLocatingGenerator
     helpers: list[Any] = [require, kernel, per_rows, number, zeroed, tensor_map, ceil_div, round_up, min, max]
     env.globals |= {helper.__name__: helper for helper in helpers}
     return env

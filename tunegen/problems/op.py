@@ -179,6 +179,15 @@ class Problem:
         high = ragged_beyond if self._bucket == len(tops) - 1 else tops[self._bucket]
         return [self.replace(m=m) for m in sorted({low, high})]
 
+    def with_rows(self, m: Any) -> Problem:
+        """Unchecked, so that `m` may be 0 or a symbol."""
+        return Problem(self.op, tuple((name, m if name == "m" else value) for name, value in self.values))
+
+    @property
+    def allows_no_rows(self) -> bool:
+        """Whether a call may have `m` = 0, because there is then nothing to write."""
+        return bool(self.op.buckets) and not any(spec.nbytes for spec in self.with_rows(0).output_specs.values())
+
     def without_variants(self) -> Problem:
         return self.op.problem(**self.fields)
 

@@ -8,11 +8,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tunegen.errors import InvalidValue
-from tunegen.kernels.launch import ROWS
 from tunegen.ops import get_op
-from tunegen.problems import Op, Problem, Size
-from tunegen.runtime.binding import Outputs, describe, first_device
-from tunegen.runtime.serving import CALLS, bind, remember, signature_of
+from tunegen.problems import Op
+from tunegen.runtime.binding import Outputs, describe
+from tunegen.runtime.serving import compute, pose
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -32,53 +31,7 @@ def call(op: str, inputs: Mapping[str, Any], out: Outputs | None = None, /, **fi
         raise InvalidValue(f"give the inputs as a dict of tensors by name, not {describe(inputs)}")
     if is_dynamo_compiling() or any(type(each) not in _PLAIN and isinstance(each, Tensor) for each in inputs.values()):
         return _traced(get_op(op), inputs, out, fields)
-    return _eager(op, inputs, out, fields)
-
-
-def _eager(op: str, inputs: Mapping[str, Any], out: Outputs | None, fields: Mapping[str, Any]) -> Outputs:
-    device = first_device(inputs)
-    key = (op, device, *fields.items(), *map(type, fields.values()))  # with the types, since True == 1
-    try:
-        bound = CALLS.get(key)
-    except TypeError:  # an argument that cannot be a key, which may yet be a good one
-        return _bind(get_op(op), fields, inputs, out)(inputs, out)
-    if bound is None:
-        remember(key, bound := _bind(get_op(op), fields, inputs, out))
-    return bound(inputs, out)
-
-
-def _bind(op: Op, fields: Mapping[str, Any], inputs: Mapping[str, Any], out: Outputs | None) -> Any:
-    problem, device = _problem(op, fields), first_device(inputs)
-    signature = signature_of(problem)
-    signature.read(inputs, out, device)  # a bad call must not wait for the compiler
-    if problem.fields.get(ROWS) != 0:
-        return bind(problem, signature, device)
-
-    def write_nothing(inputs: Mapping[str, Any], out: Outputs | None) -> Outputs:
-        given, _ = signature.read(inputs, out, device)
-        made = {
-            name: torch.empty(shape, dtype=dtype, device=device) for name, (shape, dtype) in signature.outputs.items()
-        }
-        return signature.deliver(made, given)
-
-    return write_nothing
-
-
-def _problem(op: Op, fields: Mapping[str, Any]) -> Problem:
-    """`m` may also be a symbol, which gets no guard; or 0, if the op then writes nothing."""
-    m, field = fields.get(ROWS), op.fields.get(ROWS)
-    symbolic = isinstance(m, torch.SymInt)
-    fields = {
-        name: int(value) if isinstance(value, torch.SymInt) and name != ROWS else value
-        for name, value in fields.items()
-    }
-    if isinstance(field, Size) and (symbolic or (op.buckets and type(m) is int and m == 0)):
-        example = (m.node.hint if isinstance(m, torch.SymInt) else None) or field.multiple_of
-        values = op.problem(**fields | {ROWS: int(example)}).values
-        problem = Problem(op, tuple((name, m if name == ROWS else value) for name, value in values))
-        if symbolic or not any(spec.nbytes for spec in problem.output_specs.values()):
-            return problem
-    return op.problem(**fields)
+    return compute(op, inputs, out, fields)
 
 
 def _traced(op: Op, inputs: Mapping[str, Any], out: Outputs | None, fields: Mapping[str, Any]) -> Outputs:
@@ -87,11 +40,13 @@ def _traced(op: Op, inputs: Mapping[str, Any], out: Outputs | None, fields: Mapp
     in_place = {name: inputs[name] for name in op.in_place if name in inputs}
     read = {name: each.detach() for name, each in inputs.items() if isinstance(each, Tensor) and name not in in_place}
     numbers = {name: each for name, each in inputs.items() if not isinstance(each, Tensor)}
+    if strays := [name for name in numbers if name not in op.scalars]:
+        raise InvalidValue(f"{strays[0]} is no scalar of {op.name}, so it must be a tensor")
     numbers |= {name: each for name, each in given.items() if isinstance(each, (int, torch.SymInt))}
     words = {name: str(each) for name, each in given.items() if name not in numbers}
 
     def arguments(tensors: Mapping[str, Tensor]) -> tuple[Any, ...]:
-        names = " ".join([*tensors, *numbers, *words])
+        names = [*tensors, *numbers, *words]
         return op.name, names, list(tensors.values()), list(numbers.values()), list(words.values())
 
     if not in_place:
@@ -102,17 +57,17 @@ def _traced(op: Op, inputs: Mapping[str, Any], out: Outputs | None, fields: Mapp
     names = op.outputs if len(results) == len(op.outputs) else ["the only output"] * len(results)
     outputs = {name: each for name, each in zip(names, results, strict=True) if each is not None} | in_place
     if in_place:
-        torch.ops.tunegen.run_(*arguments(read), " ".join(outputs), list(outputs.values()))
+        torch.ops.tunegen.run_(*arguments(read), list(outputs), list(outputs.values()))
     if out is not None:
         for name, target in (out if isinstance(out, Mapping) else {next(iter(outputs)): out}).items():
             outputs[name] = target.copy_(outputs[name])
     return outputs if len(outputs) > 1 else next(iter(outputs.values()))
 
 
-def _by_name(op: Op, names: str, *values: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+def _by_name(op: Op, names: Sequence[str], *values: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The inputs and the fields of a torch op's call."""
     inputs, fields = {}, {}
-    for name, value in zip(names.split(" "), (each for some in values for each in some), strict=True):
+    for name, value in zip(names, (each for some in values for each in some), strict=True):
         (inputs if isinstance(value, Tensor) or name in op.scalars else fields)[name] = value
     return inputs, fields
 
@@ -122,16 +77,18 @@ def _listed(op: Op, made: Mapping[str, Tensor]) -> list[Tensor | None]:
     return [made.get(name) for name in op.outputs]
 
 
-def _run(name: str, names: str, *values: Sequence[Any]) -> list[Tensor | None]:
+def _run(name: str, names: Sequence[str], *values: Sequence[Any]) -> list[Tensor | None]:
     op = get_op(name)
     inputs, fields = _by_name(op, names, *values)
-    outputs = _eager(name, inputs, None, fields)
+    outputs = compute(name, inputs, None, fields)
     return _listed(op, outputs) if isinstance(outputs, dict) else [outputs]
 
 
-def _new_outputs(name: str, names: str, tensors: Sequence[Tensor], *others: Sequence[Any]) -> list[Tensor | None]:
+def _new_outputs(
+    name: str, names: Sequence[str], tensors: Sequence[Tensor], *others: Sequence[Any]
+) -> list[Tensor | None]:
     op = get_op(name)
-    specs = _problem(op, _by_name(op, names, tensors, *others)[1]).output_specs
+    specs = pose(op, _by_name(op, names, tensors, *others)[1]).output_specs
     made = {
         name: tensors[0].new_empty(shape, dtype=getattr(torch, dtype))
         for name, (shape, dtype) in specs.items()
@@ -140,21 +97,21 @@ def _new_outputs(name: str, names: str, tensors: Sequence[Tensor], *others: Sequ
     return _listed(op, made) if len(specs) > 1 else list(made.values())
 
 
-def _run_in_place(name: str, names: str, *values: Any) -> None:
+def _run_in_place(name: str, names: Sequence[str], *values: Any) -> None:
     *given, written_names, written = values
-    op, out = get_op(name), dict(zip(written_names.split(" "), written, strict=True))
+    op, out = get_op(name), dict(zip(written_names, written, strict=True))
     inputs, fields = _by_name(op, names, *given)
-    _eager(name, inputs | {each: out.pop(each) for each in op.in_place if each in out}, out, fields)
+    compute(name, inputs | {each: out.pop(each) for each in op.in_place if each in out}, out, fields)
 
 
 # The problem is posed inside these ops, so a compiled graph holds no choice of kernel.
 # torch cannot functionalize an op that both writes to its arguments and returns a list, hence three.
-_CALL = "str op, str names, Tensor[] tensors, Scalar[] numbers, str[] words"
+_CALL = "str op, str[] names, Tensor[] tensors, Scalar[] numbers, str[] words"
 _library = torch.library.Library("tunegen", "FRAGMENT")
 for _schema, _real, _fake in (
     (f"run({_CALL}) -> Tensor?[]", _run, _new_outputs),
     (f"new_outputs({_CALL}) -> Tensor?[]", _new_outputs, _new_outputs),
-    (f"run_({_CALL}, str written_names, Tensor(a!)[] written) -> ()", _run_in_place, lambda *arguments: None),
+    (f"run_({_CALL}, str[] written_names, Tensor(a!)[] written) -> ()", _run_in_place, lambda *arguments: None),
 ):
     _name = _library.define(_schema)
     _library.impl(_name, _real, "CompositeExplicitAutograd")

@@ -36,11 +36,8 @@ class Launcher:
     def __init__(self, cubin: bytes, launch: Launch, names: Sequence[str], device: int) -> None:
         self.device = device
         self._launch, self._temporaries = launch, list(launch.temporaries.values())
-        self._types = {
-            **dict.fromkeys(names, "uint64"),
-            **launch.scalars,
-            **dict.fromkeys(launch.temporaries, "uint64"),
-        }
+        self._names = [*names, *launch.scalars, *launch.temporaries]
+        self._types = ["uint64"] * len(names) + list(launch.scalars.values()) + ["uint64"] * len(launch.temporaries)
         self._steps: dict[tuple[int, int, int], list[Callable[[Values], Any]]] = {}
         with on_device(device):
             self.module = check(driver.cuModuleLoadData(cubin))
@@ -84,11 +81,11 @@ class Launcher:
             self._steps.clear()
         m, stream, _ = key
         steps: list[Callable[[Values], Any]] = [
-            functools.partial(_clear, list(self._types).index(name), extent_at(size, m), stream)
+            functools.partial(_clear, self._names.index(name), extent_at(size, m), stream)
             for name, size in self._launch.zeroed.items()
         ]
         for each, function in zip(self._launch.passes, self._functions, strict=True):
-            steps.append(_Frame(each, function, self._types, m, stream, self.device).launch)
+            steps.append(_Frame(each, function, self._names, self._types, m, stream, self.device).launch)
         self._steps[key] = steps
         return steps
 
@@ -100,15 +97,16 @@ def _clear(position: int, nbytes: int, stream: int, values: Values) -> Any:
 class _Frame:
     """The config and the argument array of one pass, for one `m` and stream."""
 
-    def __init__(self, each: Pass, function: Any, types: dict[str, str], m: int, stream: int, device: int) -> None:
+    def __init__(
+        self, each: Pass, function: Any, names: list[str], types: list[str], m: int, stream: int, device: int
+    ) -> None:
         self._function, self._config = function, _config(each, m, stream)
         # A call's values are written side by side in one step, and each argument points at its own.
         self._slots = ctypes.create_string_buffer(_SLOT_BYTES * (len(types) + len(each.args)))
-        self._write = functools.partial(_slot_format(*types.values()).pack_into, self._slots, 0)
+        self._write = functools.partial(_slot_format(*types).pack_into, self._slots, 0)
         self._pointers = (ctypes.c_uint64 * len(each.args))()
         self._arguments = ctypes.addressof(self._pointers)
         self._maps: list[tuple[int, int, Callable[[int], tuple[int, Any]]]] = []
-        names = list(types)
         for position, arg in enumerate(each.args):
             if isinstance(arg, TensorMap):
                 self._maps.append((position, names.index(arg.tensor), _encoder(arg, m, device)))

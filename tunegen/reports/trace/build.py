@@ -27,7 +27,7 @@ _RECORDER = "declared_by_mark_setup"  # so named for the compiler's error at a m
 _WORD_BYTES, _STAMP_WORDS = 4, 4  # a stamp is one vector store, so records are aligned to it
 
 
-class Grid(NamedTuple):
+class TracedPass(NamedTuple):
     """The warps of one pass, and where their records begin."""
 
     entry: str
@@ -38,7 +38,7 @@ class Grid(NamedTuple):
 
 class TracedKernel(NamedTuple):
     kernel: Kernel
-    grids: list[Grid]
+    grids: list[TracedPass]
     capacity: int  # marks for each warp
 
     @property
@@ -57,7 +57,7 @@ def traced_kernel(family: Family, problem: Problem, gpu: Gpu, config: Config, ma
     for before in openings:
         each = _opened_pass(before, kernel)
         blocks = math.prod(extent_at(size, problem.fields.get(ROWS, 1)) for size in each.grid)
-        grid = Grid(each.entry, blocks, ceil_div(each.thread_count, 32), warps)
+        grid = TracedPass(each.entry, blocks, ceil_div(each.thread_count, 32), warps)
         code += f"{before}TunegenTrace {_RECORDER}({grid.earlier_warps}, {grid.warps_in_block});"
         grids.append(grid)
         warps += grid.blocks * grid.warps_in_block

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
 
@@ -21,6 +21,7 @@ _BRIEF_GRAPH_US = 2_000  # a trial's graph is cut to about this length
 _BRIEF_REPLAYS, _LEAST_REPLAYS = 7, 3
 _RACE_US = 600_000  # the final round has fewer laps and replays where all of them would take longer
 _LEAST_LAPS, _MOST_LAPS = 3, 7
+_DEFAULT_CONFIG_SECONDS = 150  # to compile and run it
 
 
 class _Rig:
@@ -36,8 +37,10 @@ class _Rig:
         """Everything that is slow the first time is done here, outside a candidate's time limit."""
         if (workload := self._workloads.get((problem, timed))) is None:
             workload = Workload(problem, self.device)
-            workload.prepare(timed)
-            if problem == problem.without_variants():  # few kernels are checked in another variant
+            # A reference may take as long as it needs, but a default config that stands in for one may hang.
+            with nullcontext() if problem.op.has_reference else time_limit(_DEFAULT_CONFIG_SECONDS):
+                workload.prepare(timed)
+            if timed or problem == problem.without_variants():  # few kernels are checked in another variant
                 self._workloads[problem, timed] = workload
         return workload
 
