@@ -1,6 +1,7 @@
 """Several outputs, in-place tensors and scalars, on their way to a launch by `run` and by an exported module."""
 
 import runpy
+import shutil
 
 import pytest
 import torch
@@ -9,6 +10,11 @@ from support.fake_cuda import STREAM, fake_cuda, tensor_at
 from support.gpu import views
 
 import tunegen
+from tunegen.kernels.driver import device_gpu
+from tunegen.ops import families, get_op
+from tunegen.runtime.serving import load, served
+from tunegen.tuning.measuring import Failure
+from tunegen.tuning.measuring.workload import Workload
 
 
 def wide_kernel(x, factor, totals, step, places, start, visits, m, count, n, shift):
@@ -108,3 +114,20 @@ def test_an_exported_module_writes_to_the_outputs_that_it_is_given(fake, tmp_pat
 def test_no_rows_are_refused_if_something_would_be_left_unwritten(run):
     with pytest.raises(ValueError, match=r"m must be|no wide kernel"):
         run("wide", {"x": torch.ones(0, 6), "factor": 1}, m=0, n=6)
+
+
+@pytest.mark.gpu
+def test_the_tuner_checks_them_by_a_reference_or_by_the_default_config(tmp_path):
+    with loaded(WIDE):
+        problem = get_op("wide").problem(m=50, n=100)
+        Workload(problem, 0).check(served(problem, 0))
+    folder = shutil.copytree(WIDE, tmp_path / "wide")
+    (folder / "op.py").write_text((WIDE / "op.py").read_text() + "\n    reference = None\n")
+    template = (WIDE / "wide.cu.j2").read_text()
+    (folder / "wide.cu.j2").write_text(template.replace("+ shift", "+ shift * {{ ROWS }}"))
+    with loaded(folder):
+        problem = get_op("wide").problem(m=50, n=100)
+        other = families()["wide"].render(problem, device_gpu(0), {"ROWS": 2})
+        with pytest.raises(Failure, match=r"in x, .* wrong"):
+            Workload(problem, 0).check(load(other, problem, 0))
+        assert tunegen.tune("wide", m=50, n=100).config == {"ROWS": 4}

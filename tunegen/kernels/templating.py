@@ -91,7 +91,7 @@ def kernel(
     cluster: int = 1,
     dependent: bool = False,
 ) -> Pass:
-    block = threads if isinstance(threads, list | tuple) else [threads]
+    block: Any = threads if isinstance(threads, list | tuple) else [threads]
     _check_whole("threads, shared_bytes and cluster", *block, shared_bytes, cluster)
     if not isinstance(entry, str):
         raise TypeError(f"a kernel's first argument is the name of its function, not {entry!r}")

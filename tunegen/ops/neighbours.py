@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from tunegen.problems import Flag, OneOf, Op, Problem, Scalar, Size, Spec
+from tunegen.problems import Field, Flag, OneOf, Op, Problem, Scalar, Size, Spec
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
 
-_ROWS = {
+_FIELDS: dict[str, Field] = {
     "m": Size(most=2**24),
     "n": Size(most=2**24, multiple_of=8),
     "dtype": OneOf("bfloat16", "float16"),
@@ -22,7 +22,7 @@ class RmsNorm(Op):
     """y = x / sqrt(mean(x^2) + eps) * gain. With a residual, sum = x + residual is rounded, stored and stands for x."""
 
     name = "rms_norm"
-    fields = {**_ROWS, "residual": Flag()}
+    fields = {**_FIELDS, "residual": Flag()}
     buckets = _BUCKETS
     outputs = ("y", "sum")
     scalars = {"eps": Scalar("float32", default=1e-6)}
@@ -56,7 +56,7 @@ class SiluMul(Op):
     """y = silu(gate) * up, where a row of x is its gate and then its up."""
 
     name = "silu_mul"
-    fields = _ROWS
+    fields = _FIELDS
     buckets = _BUCKETS
 
     def tensors(self, p: Problem) -> dict[str, Spec]:

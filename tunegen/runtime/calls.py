@@ -66,7 +66,8 @@ def _traced(op: Op, inputs: Mapping[str, Any], out: Outputs | None, fields: Mapp
 
 def _by_name(op: Op, names: Sequence[str], *values: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The inputs and the fields of a torch op's call."""
-    inputs, fields = {}, {}
+    inputs: dict[str, Any] = {}
+    fields: dict[str, Any] = {}
     for name, value in zip(names, (each for some in values for each in some), strict=True):
         (inputs if isinstance(value, Tensor) or name in op.scalars else fields)[name] = value
     return inputs, fields

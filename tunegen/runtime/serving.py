@@ -72,7 +72,7 @@ def _bind(problem: Problem, inputs: Mapping[str, Any], out: Outputs | None) -> "
 
 def signature_of(problem: Problem) -> Signature:
     inputs, outputs = (
-        {name: (tuple(shape), getattr(torch, dtype)) for name, (shape, dtype) in specs.items()}
+        {name: (tuple(map(int, shape)), getattr(torch, dtype)) for name, (shape, dtype) in specs.items()}
         for specs in (problem.input_specs, problem.output_specs)
     )
     return Signature(str(problem), inputs, outputs, problem.op.scalars)
