@@ -50,9 +50,9 @@ def test_every_packing_is_read_on_the_gpu():
 
 
 def test_a_compiled_graph_does_not_freeze_the_choice_of_kernel(tmp_path, monkeypatch):
-    w, bias, launched, launch = weight(256, 512), normal(256), [], Launcher.__call__
+    w, bias, launched, launch = weight(256, 512), normal(256), [], Launcher.launch
     crown(tmp_path, compiled_cases(problem_of(1, w))[0], compiled_cases(problem_of(256, w))[-1])
-    monkeypatch.setattr(Launcher, "__call__", lambda self, *args: (launched.append(self), launch(self, *args)))
+    monkeypatch.setattr(Launcher, "launch", lambda self, *args: (launched.append(self), launch(self, *args)))
     compiled = torch.compile(lambda x: tunegen.linear(x, w, bias), fullgraph=True, dynamic=True)
     for m in (256, 8, 1, 300):
         x = normal(m, 512)
