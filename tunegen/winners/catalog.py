@@ -69,8 +69,9 @@ class Catalog:
         """Cached by the arguments as typed, and then by the bucket, so that a new `m` renders nothing."""
         device = _current_gpu() if gpu is None else gpu
         variables = os.environ.get("TUNEGEN_TABLE"), os.environ.get("TUNEGEN_DB")
+        path: Any = db  # not every path can be hashed
         try:
-            return self._by_arguments(op, device, db, template, variables, **fields)
+            return self._by_arguments(op, device, path, template, variables, **fields)
         except TypeError:  # perhaps an argument that cannot be cached, which deserves its own message
             return self._look_up(op, device, db, template, variables, **fields)
 

@@ -53,7 +53,9 @@ class _WinnerEntry(Struct, kw_only=True):
     binary_hash: str | None = None
 
     def winner(self) -> Winner:
-        return Winner(**msgspec.structs.asdict(self) | {"gpu": Gpu(self.gpu.name, self.gpu.arch, self.gpu.sms)})
+        values = msgspec.structs.asdict(self)
+        values["gpu"] = Gpu(self.gpu.name, self.gpu.arch, self.gpu.sms)
+        return Winner(**values)
 
 
 class _Header(Struct):

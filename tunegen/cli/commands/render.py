@@ -9,10 +9,10 @@ from tunegen.cli.output import knobs_text, print_json, print_note
 from tunegen.errors import InvalidValue
 from tunegen.kernels.family import Family, Kernel
 from tunegen.kernels.gpus import ARCH_WITHOUT_A_GPU, Gpu
-from tunegen.kernels.space import Config, Space
+from tunegen.kernels.space import Config, KnobValue, Space
 from tunegen.kernels.templating import Illegal
 from tunegen.ops import get_family
-from tunegen.problems import Problem, Value
+from tunegen.problems import Problem
 from tunegen.winners.catalog import CATALOG
 
 
@@ -68,7 +68,7 @@ def _start(problem: Problem, gpu: Gpu, template: str | None, db: Path | None) ->
     return family, choice.config if family.name == choice.template else family.space.default
 
 
-def _read_knobs(texts: list[str], space: Space) -> dict[str, Value]:
+def _read_knobs(texts: list[str], space: Space) -> dict[str, KnobValue]:
     """A value that the space does not have stays as typed, for the space to refuse by name."""
     knobs = {}
     for word in " ".join(texts).replace(",", " ").split():
