@@ -50,6 +50,7 @@ def test_list_filters(cli, shipped, arguments, listed):
         (["list", "--gpu", "H100", "--gpu", "sm_85"], "sm_85"),
         (["merge", "a.json", "--prefer", "older"], "faster, newer"),
         (["diff", "a.json", "b.json"], "cannot read a.json"),
+        (["report", "--json", "-o", "page.html"], "takes no --output"),
         (["prune"], "say what to drop"),
         (["prune", "--trials-before", "30"], "neither an age"),
         (["prune", "--stale", "--op", "w4a61"], "no op"),

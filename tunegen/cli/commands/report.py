@@ -4,10 +4,11 @@ from typer import Option
 
 from tunegen.cli import options
 from tunegen.cli.output import print_json, print_note
+from tunegen.errors import InvalidValue
 
 
 def command(
-    output: Annotated[str, Option("--output", "-o", metavar="PATH", help="The page to write.")] = "report.html",
+    output: Annotated[str | None, Option("--output", "-o", metavar="PATH", help="The page. Else report.html.")] = None,
     op: options.OpFilter = None,
     gpu: options.Gpus = None,
     folders: options.From = None,
@@ -24,10 +25,13 @@ def command(
     from tunegen.reports.page import write_report
     from tunegen.reports.page.data import report_data
 
+    if as_json and output is not None:
+        raise InvalidValue("--json prints the page's data and writes no page, so it takes no --output")
     options.load_folders(folders)
     if as_json:
         print_json(report_data(db, gpu, op))
     else:
+        output = "report.html" if output is None else output
         write_report(output, db, gpu, op)
         print_note(f"Wrote {output}")
     options.note_missing(db)
