@@ -95,7 +95,7 @@ def _rates(problem: Problem, winner: Winner) -> dict[str, Any]:
 def _peak_tflops(problem: Problem, gpu: Gpu) -> int | None:
     """Operands that are all bytes have twice the 16-bit rate."""
     rate = next((rate for name, rate in _PEAK_TFLOPS.items() if re.search(rf"\b{name}\b", gpu.name)), None)
-    *inputs, _ = problem.tensors.values()
+    inputs = problem.input_specs.values()
     return 2 * rate if rate and all(ITEM_BYTES[spec.dtype] == 1 for spec in inputs) else rate
 
 
