@@ -130,3 +130,25 @@ def test_the_default_is_the_nearest_fitting_preset_or_else_the_closest_legal_con
     assert [default(toy(), n=512), default(toy(), n=40)] == [128, 32]
     with pytest.raises(TunegenError, match="no config is legal for w4a16 4x8x256"):
         default(toy(), n=8)
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        "FAST",
+        "[0, 1][FAST]",
+        "range(FAST) | list",
+        "FAST is defined and FAST",
+        "'%d' % FAST == '1'",
+        "'a'.zfill(2 * FAST) != 'a'",
+    ],
+)
+def test_sifting_waits_for_a_knob_however_it_is_used(toy, condition):
+    family = toy("BLOCK_N <= N", condition)
+    assert [config["FAST"] for config in family.legal_configs(PROBLEM, HOPPER)] == [True] * 4
+
+
+def test_sifting_takes_no_mistake_for_a_knob_that_is_not_chosen_yet(toy):
+    judge = toy("BLOCK_N <= N", "N // 0")._judge(PROBLEM, HOPPER, promising=False)
+    with pytest.raises(InvalidValue, match=r"toy.cu.j2:1: .*by zero"):
+        judge({})

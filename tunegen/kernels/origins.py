@@ -16,6 +16,13 @@ class TaggingCodeGenerator(CodeGenerator):
     def visit_Template(self, node: nodes.Template, frame: Any = None) -> None:
         super().visit_Template(_Tagger(str(self.filename)).visit(node), frame)
 
+    def visit_Call(self, node: nodes.Call, frame: Any, forward_caller: bool = False) -> None:
+        """Jinja knows the lines of whole tags, but `passes` often has a line for each `kernel(...)`."""
+        self.write("(")
+        self.newline(node)
+        super().visit_Call(node, frame, forward_caller=forward_caller)
+        self.write(")")
+
 
 class _Tagger(NodeTransformer):
     """Ends each line of a template's plain text with its number and file, between two control characters."""
