@@ -5,11 +5,12 @@ import shutil
 
 import pytest
 from support.authors import command, loaded
+from support.cuda_files import edit
 from support.stored_rows import H100, WHEN, store
 
 import tunegen
 from tunegen.kernels import headers
-from tunegen.kernels.compiler import CompileError, binary_if_cached, cached_binary, compile_cubin
+from tunegen.kernels.compiler import CompileError, cached_binary, compile_cubin
 from tunegen.ops import families, get_op
 from tunegen.winners.winner import Winner
 
@@ -21,12 +22,6 @@ def folder(tmp_path):
     with loaded():
         assert command("new", tmp_path / "mine") == 0
         yield tmp_path / "mine"
-
-
-def edit(path, old, new):
-    text = path.read_text()
-    path.write_text(text.replace(old, new, 1))
-    return text[: text.index(old)].count("\n") + 1
 
 
 def include(folder, line):
@@ -52,6 +47,7 @@ def cubin(folder):
             "cuda_fp16.h cuda_bf16.h cuda_fp8.h cuda_fp4.h cuda.h",
             "half a; nv_bfloat16 b; __nv_fp4_e2m1 c; CUtensorMap d;",
         ),
+        ("math.h", "static_assert(-INFINITY < -FLT_MAX && NAN != NAN && float(M_PI) > 3);"),
         ("cstdint algorithm stdio.h", "static_assert(std::min<std::int64_t>(INT32_MAX, 2) == std::clamp(9, 0, 2));"),
         (
             "cmath float.h type_traits cuda/std/array",
@@ -79,7 +75,6 @@ def test_a_changed_header_gives_a_new_binary_and_stale_winners(folder, line):
     assert tunegen.lookup("mine", m=16, n=1000, gpu=H100.name).match == "exact"
 
     edit(folder / "inner.h", "1", "2")
-    assert binary_if_cached(rendered(folder), H100.arch) is None
     assert cubin(folder) != before
     assert tunegen.lookup("mine", m=16, n=1000, gpu=H100.name).match == "stale"
     assert tunegen.export(format="python", op="mine", gpu=H100.name) != exported.replace("(exact)", "(stale)")

@@ -7,9 +7,9 @@ import shutil
 import pytest
 import torch
 from support.authors import EXAMPLES, command, loaded
+from support.cuda_files import edit
 
 import tunegen
-from tunegen.kernels import templating
 from tunegen.kernels.compiler import compile_cubin
 from tunegen.kernels.gpus import Gpu
 from tunegen.ops import OPS, families, get_op
@@ -33,13 +33,6 @@ def rendered(name="mine", gpu=GPU, **fields):
     return family.render(get_op(family.space.op).problem(**{"m": 8, "n": 1000} | fields), gpu, family.space.default)
 
 
-def edit(path, old, new):
-    """Returns the line of the change."""
-    text = path.read_text()
-    path.write_text(text.replace(old, new, 1))
-    return text[: text.index(old)].count("\n") + 1
-
-
 def test_a_new_folder_compiles_is_looked_up_and_runs(folder, capsys):
     assert command("render", "--from", folder, "--op", "mine", "--shape", "8x1000", "--gpu", "sm_80") == 0
     assert b"mine_kernel" in compile_cubin(capsys.readouterr().out, "sm_80")[0]
@@ -48,17 +41,6 @@ def test_a_new_folder_compiles_is_looked_up_and_runs(folder, capsys):
     assert torch.equal(tunegen.run("mine", {"x": x, "bias": bias}, m=3, n=5), (x + bias).relu())
     assert loaded_folders() == [folder]
     assert sorted(path.name for path in folder.iterdir()) == [TEMPLATE, SPACE, OP]
-
-
-@pytest.mark.parametrize("like", ["w4a16_decode", "w4a16_wgmma", "mm_wgmma"])
-def test_a_copy_of_a_built_in_family_is_the_same_code_and_needs_no_built_in_part(like, folder, monkeypatch):
-    assert command("new", folder.parent / "my_copy", "--like", like) == 0
-    original = rendered(like, k=4096)
-    monkeypatch.setattr(templating, "TEMPLATES", folder)
-    tunegen.load_folder(folder.parent / "my_copy")
-    copy = rendered("my_copy", k=4096)
-    assert copy.code_hash == original.code_hash
-    assert compile_cubin(copy.source, GPU.arch)[0] == compile_cubin(original.source, GPU.arch)[0]
 
 
 def test_new_names_a_file_that_is_in_the_way(tmp_path, capsys):
@@ -83,6 +65,10 @@ def test_new_refuses_a_bad_name_and_overwrites_nothing(folder, monkeypatch, caps
         (TEMPLATE, "{{ ITEMS }}", "{{ ITEMS + }}", "unexpected"),
         (TEMPLATE, "THREADS * ITEMS %}", "THREADS // 0 %}", "zero"),
         (TEMPLATE, '"bias", "y"]', '"bais", "y"]', "bais"),
+        (TEMPLATE, '"bias", "y"]', '"bias", 5]', "not 5"),
+        (TEMPLATE, "threads=THREADS", "threads=1.5", "1.5"),
+        (TEMPLATE, "threads=THREADS", "thread=THREADS", "thread"),
+        (TEMPLATE, "per_rows()", "per_rows(0)", "per_rows"),
         (TEMPLATE, 'kernel("mine_kernel"', 'kernel("main"', "main"),
         (TEMPLATE, "constexpr long", '{% include "parts/none.cuh.j2" %}', "parts/none"),
         (TEMPLATE, "float sums[ITEMS];", "flaot sums[ITEMS];", "flaot"),

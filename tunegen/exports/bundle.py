@@ -14,7 +14,6 @@ from tunegen.kernels.gpus import Gpu
 from tunegen.kernels.launch import ROWS, Launch
 from tunegen.ops import families
 from tunegen.problems import Problem, Size, Value
-from tunegen.winners.catalog import CATALOG
 
 
 class Device(NamedTuple):
@@ -90,7 +89,7 @@ def build(selection: Selection, variants: Iterable[Mapping[str, Any]]) -> Bundle
 
 
 def _entry(problem: Problem, gpu: Gpu, selection: Selection) -> Entry:
-    choice = CATALOG.at(selection.db).choose(problem, gpu)
+    choice = selection.catalog.choose(problem, gpu)
     return Entry(problem, gpu, families()[choice.template].render(problem, gpu, choice.config), choice.match)
 
 

@@ -8,10 +8,12 @@ from typing import Any, Self
 from tunegen.errors import InvalidValue
 from tunegen.files import StrPath
 from tunegen.kernels.driver import NoGpu
+from tunegen.kernels.family import Family
 from tunegen.kernels.gpus import Gpu
 from tunegen.ops import get_op
 from tunegen.problems import Problem
-from tunegen.winners.catalog import CATALOG
+from tunegen.winners.catalog import CATALOG, Catalog
+from tunegen.winners.filters import GpuNames
 from tunegen.winners.freshness import problem_of
 from tunegen.winners.winner import Winner
 
@@ -20,17 +22,38 @@ from tunegen.winners.winner import Winner
 class Selection:
     op: str | None
     problems: tuple[Problem, ...]
-    gpu: str | None
+    gpus: tuple[str, ...]
     db: StrPath | None
+    family: Family | None = None
+    mine: bool = False
 
     @classmethod
-    def of(cls, op: str | None, problems: Iterable[Mapping[str, Any]], gpu: str | None, db: StrPath | None) -> Self:
+    def of(
+        cls,
+        op: str | None,
+        problems: Iterable[Mapping[str, Any]],
+        gpu: GpuNames,
+        db: StrPath | None,
+        family: Family | None = None,
+        mine: bool = False,
+    ) -> Self:
+        op = family.space.op if family else op
+        gpus = () if gpu is None else (gpu,) if isinstance(gpu, str) or not isinstance(gpu, Iterable) else tuple(gpu)
         if not (problems := list(problems)):
-            return cls(op, (), gpu, db)
+            return cls(op, (), gpus, db, family, mine)
         if strays := [fields for fields in problems if not isinstance(fields, Mapping)]:
             raise InvalidValue(f"problems must be a list of dicts of fields, but it holds {strays[0]!r}")
         chosen = get_op(op or "w4a16")
-        return cls(chosen.name, tuple(chosen.problem(**fields).bucketed() for fields in problems), gpu, db)
+        bucketed = tuple(chosen.problem(**fields).bucketed() for fields in problems)
+        return cls(chosen.name, bucketed, gpus, db, family, mine)
+
+    @property
+    def catalog(self) -> Catalog:
+        return CATALOG.at(self.db, self.family.name if self.family else None)
+
+    @property
+    def is_everything(self) -> bool:
+        return not (self.op or self.gpus or self.mine)
 
     def winners(self) -> list[Winner]:
         """What a table holds. It warns of what was asked for in vain, as the table would look fine without."""
@@ -54,17 +77,22 @@ class Selection:
         return [(problem, row.gpu) for problem, row in rows if problem]
 
     def _gpus(self) -> list[Gpu]:
-        """The one that was named; or those with winners for the op, and the current one if there is any."""
-        gpus = set() if self.gpu else {row.gpu for row in self._rows()}
+        """Those that were named; or those with winners for the op, and the current one if there is any."""
+        if self.gpus:
+            return sorted(set(map(self._named_gpu, self.gpus)))
+        gpus = {row.gpu for row in self._rows()}
         try:
-            gpu = CATALOG.at(self.db).resolve_gpu(self.gpu)
+            gpus.add(self.catalog.resolve_gpu(None))
         except NoGpu:
             if not gpus:
                 raise
-            return sorted(gpus)
-        if self.gpu and not CATALOG.at(self.db).visible_winners(self.gpu):
-            gpu = Gpu.of_architecture(gpu.arch)  # code knows a GPU by the driver's name for it, which only rows tell
-        return sorted({*gpus, gpu})
+        return sorted(gpus)
+
+    def _named_gpu(self, name: str) -> Gpu:
+        """Code knows a GPU by the driver's name for it, which only rows tell."""
+        catalog = CATALOG.at(self.db)
+        gpu = catalog.resolve_gpu(name)
+        return gpu if catalog.visible_winners(name) else Gpu.of_architecture(gpu.arch)
 
     def _rows(self) -> list[Winner]:
-        return CATALOG.at(self.db).visible_winners(self.gpu, self.op)
+        return self.catalog.visible_winners(self.gpus, self.op, self.mine)

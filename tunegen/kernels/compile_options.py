@@ -52,8 +52,8 @@ def read_options(space: Space, path: Path, beside: Path) -> CompileOptions:
     for key, texts in zip(KEYS, (include, flags), strict=True):
         if not isinstance(texts, list) or not all(isinstance(text, str) and text.strip() for text in texts):
             refuse(key, f"`{key}` must be a list of strings")
-    folders = [path.parent / user_path(os.path.expandvars(text)) for text in include]
-    if lost := [folder for folder in folders if not user_path(folder).is_dir()]:
+    folders = [user_path(path.parent / user_path(os.path.expandvars(text))).resolve() for text in include]
+    if lost := [folder for folder in folders if not folder.is_dir()]:
         refuse("include", f"there is no folder {lost[0]} to include")
     if hidden := [flag for flag in flags if re.match(r"\s*(-I|-include|--include-path|--pre-include)", flag)]:
         refuse("flags", f"{hidden[0]}: give folders in `include`, and #include files, so that their changes are seen")

@@ -57,11 +57,6 @@ def cached_binary(kernel: Kernel, arch: str) -> Binary:
     return _binary(kernel, _cached(kernel.source, arch, kernel.options))
 
 
-def binary_if_cached(kernel: Kernel, arch: str) -> Binary | None:
-    compiled = _read_cache(_cache_folder(kernel.source, arch, kernel.options), kernel.options)
-    return _binary(kernel, compiled) if compiled else None
-
-
 def cached_cubin(source: str, arch: str) -> bytes:
     """For source that is no family's."""
     return _cached(source, arch, CompileOptions().with_headers(source)).cubin

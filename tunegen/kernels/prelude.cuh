@@ -15,8 +15,8 @@ using uintptr_t = uint64_t;
 #if __has_include(<cuda/std/cstdint>)
 #include <cuda/std/cstdint>  // for INT32_MAX and the like
 #endif
-#define INFINITY __builtin_huge_valf()
-#define NAN __builtin_nanf("")
+#define INFINITY __builtin_bit_cast(float, 0x7f800000)
+#define NAN __builtin_bit_cast(float, 0x7fc00000)
 #define FLT_MAX 0x1.fffffep127f
 #define FLT_MIN 0x1p-126f
 #define FLT_EPSILON 0x1p-23f

@@ -18,7 +18,7 @@ from tunegen.problems.op import ITEM_BYTES
 
 NAME = re.compile(r"[a-z][a-z0-9_]{0,63}")
 # A field is an attribute of a problem, and a keyword of `tune` and `lookup`.
-_RESERVED = {*dir(Problem), "op", "values", "gpu", "db", "budget", "refresh"}
+RESERVED = {*dir(Problem), "op", "values", "gpu", "db", "budget", "refresh"}
 _ROLES = ("outputs", "in_place", "zeroed")
 
 
@@ -66,7 +66,7 @@ def _op_fault(op: type[Op], taken: set[str]) -> str | None:
     if not isinstance(fields, Mapping) or not fields or not isinstance(op.variants, Mapping):
         return 'needs `fields`, such as {"n": tunegen.Size()}'
     for field, kind in {**fields, **op.variants}.items():
-        if not NAME.fullmatch(str(field)) or keyword.iskeyword(field) or field in _RESERVED:
+        if not NAME.fullmatch(str(field)) or keyword.iskeyword(field) or field in RESERVED:
             return f"cannot have a field named {field!r}; choose another name, in small letters"
         if not isinstance(kind, Field):
             return f"must make {field} a Size(), OneOf(...) or Flag(), not {kind!r}"

@@ -1,6 +1,5 @@
 import sys
 import warnings
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -9,10 +8,12 @@ from tunegen.cli import options
 from tunegen.cli.output import print_note
 from tunegen.errors import InvalidValue
 
-Output = Annotated[Path | None, Option("--output", "-o", help="The file to write. Else stdout.")]
+Output = Annotated[str | None, Option("--output", "-o", metavar="FILE", help="The file to write. Else stdout.")]
 Format = Annotated[
-    str | None, Option("--format", metavar="json|python|cpp", help="Else it follows the file's suffix, or is json.")
+    str | None,
+    Option("--format", metavar="json|python|cpp|ladder", help="Else it follows the file's suffix, or is json."),
 ]
+Template = Annotated[str | None, Option("--template", metavar="FAMILY", help="Only the best of this family.")]
 Variant = Annotated[
     list[str] | None,
     Option("--variant", metavar="NAME=VALUE,...", help="Add this variant of each kernel to code, as in bias=true."),
@@ -22,8 +23,10 @@ Variant = Annotated[
 def command(
     output: Output = None,
     format: Format = None,
-    gpu: options.Gpu = None,
+    gpu: options.Gpus = None,
     op: options.OpFilter = None,
+    template: Template = None,
+    mine: options.Mine = False,
     shape: options.Shape = None,
     group_size: options.GroupSize = None,
     zero_point: options.ZeroPoint = None,
@@ -33,26 +36,31 @@ def command(
     db: options.Db = None,
     json: options.Json = False,
 ) -> None:
-    """Write the winners as a table, a Python module or a C++ header.
+    """Write the winners as a table, a Python module, a C++ header, or the ladder of your own CUDA file.
 
     \b
     tunegen export -o kernels.hpp --gpu H100 --shape m=1..256,n=4096,k=4096 --variant bias=true
     """
-    from tunegen.exports import export
+    from tunegen.exports import export, family_of, format_of
 
     if json and format not in (None, "json"):
         raise InvalidValue(f"--json and --format {format} cannot go together")
     options.load_folders(folders)
+    format = format_of(output, "json" if json else format)
+    if family := family_of(format, op, template):
+        op = family.space.op
     narrowed = shape or any(value is not None for value in (group_size, zero_point, dtype))
     problems = options.problems_from(shape, op, None, group_size, zero_point, dtype) if narrowed else []
     with warnings.catch_warnings(record=True) as notes:
         text = export(
             output,
-            format="json" if json else format,
+            format=format,
             op=op,
+            template=template,
             problems=[dict(problem.values) for problem in problems],
             variants=[_variant(words) for words in variant or ()],
             gpu=gpu,
+            mine=mine,
             db=db,
         )
     for note in notes:

@@ -61,20 +61,21 @@ def _target(gpu: str | None, db: Path | None) -> Gpu:
 
 
 def _start(problem: Problem, gpu: Gpu, template: str | None, db: Path | None) -> tuple[Family, Config]:
-    """The served kernel, or the default of the family asked for if that is another."""
-    asked = None if template is None else get_family(problem.op, template)
-    choice = CATALOG.at(db).choose(problem, gpu)
-    family = asked or get_family(problem.op, choice.template)
-    return family, choice.config if family.name == choice.template else family.space.default
+    """The served kernel, or the best of the family asked for."""
+    held_to = None if template is None else get_family(problem.op, template).name
+    choice = CATALOG.at(db, held_to).choose(problem, gpu)
+    return get_family(problem.op, choice.template), choice.config
 
 
 def _read_knobs(texts: list[str], space: Space) -> dict[str, KnobValue]:
     """A value that the space does not have stays as typed, for the space to refuse by name."""
-    knobs = {}
+    knobs: dict[str, KnobValue] = {}
     for word in " ".join(texts).replace(",", " ").split():
         name, equals, text = word.partition("=")
         if not equals:
             raise InvalidValue(f"give a knob as NAME=VALUE, not {word!r}; the knobs are {', '.join(space.knobs)}")
+        if name.upper() in knobs:
+            raise InvalidValue(f"the knob {name.upper()} is given twice")
         spellings = {str(value).lower(): value for value in space.knobs.get(name.upper(), ())}
         knobs[name.upper()] = spellings.get(text.lower(), text)
     return knobs

@@ -95,9 +95,9 @@ def _capacity(warps: int, marks: int | None) -> int:
 
 def _opened_pass(before: str, kernel: Kernel) -> Pass:
     """A kernel's first mark follows its name, which tells how large a part of the log it needs."""
-    entries = "|".join(re.escape(each.entry) for each in kernel.launch.passes)
-    names = re.findall(rf"\b({entries})\s*\(", re.sub(r"//.*", "", before))
-    passes = [each for each in kernel.launch.passes if each.entry in names[-1:]]
+    functions = [each.entry.partition("<")[0].rpartition("::")[2] for each in kernel.launch.passes]
+    names = re.findall(rf"\b({'|'.join(map(re.escape, functions))})\s*\(", re.sub(r"//.*", "", before))
+    passes = [each for each, function in zip(kernel.launch.passes, functions, strict=True) if function in names[-1:]]
     if len(passes) != 1:
         raise InvalidValue(f'{kernel.family}: mark("setup") must stand once in a kernel that exactly one pass runs')
     return passes[0]

@@ -1,0 +1,1 @@
+"""Families that are a plain `.cu` file, with a description in TOML."""
