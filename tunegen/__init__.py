@@ -8,6 +8,7 @@ from tunegen.winners.catalog import load_folder, lookup, use_table
 
 if TYPE_CHECKING:
     from tunegen.checkpoints import load_weight as load_weight
+    from tunegen.experts.module import Experts as Experts
     from tunegen.exports import export as export
     from tunegen.models.conversion import quantize_model as quantize_model
     from tunegen.models.layer import Linear as Linear
@@ -30,6 +31,7 @@ __version__ = "0.1.0"
 
 # These are imported on first use, so that reading a table does not load torch, nor serving optuna.
 _MODULES = {
+    "Experts": "experts.module",
     "Flag": "problems",
     "Linear": "models.layer",
     "OneOf": "problems",

@@ -9,12 +9,13 @@ from tunegen.kernels.family import Family
 from tunegen.kernels.space import read_space
 from tunegen.names import canonical_name
 from tunegen.ops.mm import Mm
+from tunegen.ops.moe import Moe
 from tunegen.ops.neighbours import RmsNorm, SiluMul
 from tunegen.ops.nvfp4_gemv import Nvfp4Gemv
 from tunegen.ops.w4a16 import W4A16
 from tunegen.problems import Op
 
-OPS: dict[str, Op] = {op.name: op for op in (W4A16(), Nvfp4Gemv(), Mm(), RmsNorm(), SiluMul())}
+OPS: dict[str, Op] = {op.name: op for op in (W4A16(), Nvfp4Gemv(), Mm(), Moe(), RmsNorm(), SiluMul())}
 BUILT_IN = dict(OPS)
 """A user's folder may have taken one of these names in `OPS`, before a release did."""
 

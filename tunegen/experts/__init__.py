@@ -1,0 +1,1 @@
+"""`Experts`: a layer of packed experts as a torch module."""
