@@ -25,9 +25,10 @@ def assert_all_compile(jobs):
 
     def fault(description):
         try:
-            compile_cubin(*jobs[description])
+            compiled = compile_cubin(*jobs[description])
         except CompileError as error:
             return f"{description}\n{error}"
+        return f"{description}\ncalls into the driver" if b"__cuda_syscall" in compiled.cubin else None
 
     assert jobs
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -54,7 +55,7 @@ def test_a_sample_of_each_family_compiles(sample, arch):
     assert_all_compile({str(case): (case.kernel.source, arch) for case in cases})
 
 
-@pytest.mark.parametrize("arch", ["sm_100a", "sm_120a"])
+@pytest.mark.parametrize("arch", [gpu.arch for gpu in GPUS if gpu.has("fp4")])
 def test_the_hardware_fp4_conversion_is_among_them(sample, arch):
     cases = [case for case in sample if case.kind.gpu.arch == arch and case.kind.pinned == {"UNPACK": "hardware"}]
     assert "nvfp4_gemv" in {case.kernel.family for case in cases}
@@ -62,7 +63,7 @@ def test_the_hardware_fp4_conversion_is_among_them(sample, arch):
         assert "cvt.rn.f16x2.e2m1x2" in case.kernel.source
 
 
-@pytest.mark.parametrize("gpu", [*GPUS, Gpu.of_architecture("sm_103")], ids=lambda gpu: gpu.arch)
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.arch)
 def test_any_problem_has_a_default_and_it_is_code_that_has_been_run(gpu):
     rng = random.Random(gpu.arch)
     for problem in (draw_problem(op, rng) for op in OPS.values() for _ in range(20)):

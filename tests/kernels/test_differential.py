@@ -1,7 +1,7 @@
 """Random problems and legal configs of every family, against float64.
 
-TUNEGEN_TEST_CASES sets how many, TUNEGEN_TEST_SEED which, and TUNEGEN_TEST_SECONDS how long one may take.
-However few are asked for, each family and UNPACK value runs with this GPU's features and with sm_80's alone.
+TUNEGEN_TEST_CASES sets how many, TUNEGEN_TEST_SEED which, TUNEGEN_TEST_OPS of which ops, and TUNEGEN_TEST_SECONDS how
+long one may take. However few are asked for, each kind runs with this GPU's features and with sm_80's alone.
 """
 
 import os
@@ -22,9 +22,10 @@ pytestmark = pytest.mark.gpu
 def test_random_cases_match_float64():
     rng = random.Random(int(os.environ.get("TUNEGEN_TEST_SEED", 0)))
     gpus = [device_gpu(0), Gpu.of_architecture("sm_80")]
-    cases = draw_cases(gpus, int(os.environ.get("TUNEGEN_TEST_CASES", 48)), rng)
+    ops = os.environ.get("TUNEGEN_TEST_OPS", "").split() or OPS
+    cases = draw_cases(gpus, int(os.environ.get("TUNEGEN_TEST_CASES", 48)), rng, ops)
     cases = [c for c in cases if all(each.shared_bytes <= gpus[0].shared_bytes for each in c.kernel.launch.passes)]
-    assert {case.problem.op.name for case in cases} == set(OPS)
+    assert {case.problem.op.name for case in cases} == set(ops)
 
     failed = Counter()
     for case, fault in failures(cases):

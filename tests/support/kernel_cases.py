@@ -1,4 +1,4 @@
-"""Seeded problems and legal configs for any op, drawn so that every family and UNPACK value has its turn."""
+"""Seeded problems and legal configs for any op, drawn so that every family and each way of unpacking or scheduling has its turn."""
 
 import itertools
 from typing import NamedTuple
@@ -10,7 +10,9 @@ from tunegen.ops import families, get_op
 from tunegen.problems import Flag, OneOf, Problem
 
 PROBLEMS_TRIED, CONFIGS_TRIED = 50, 30
+PINNED_KNOBS = ("UNPACK", "SCHEDULE")  # each of their values is other code
 LAYER_SIZES = (48, 576, 896, 1408, 2880)
+ROUTING_SIZES = {"experts": (1, 2, 3, 8, 8, 13, 32), "top_k": (1, 2, 2, 3, 4, 8, 10)}
 
 
 class Kind(NamedTuple):
@@ -35,7 +37,8 @@ class Case(NamedTuple):
 
 def kinds_on(gpu):
     for family in families().values():
-        for pinned in [{"UNPACK": value} for value in family.space.knobs.get("UNPACK", ())] or [{}]:
+        pins = [{knob: value} for knob in PINNED_KNOBS for value in family.space.knobs.get(knob, ())]
+        for pinned in pins or [{}]:
             yield Kind(gpu, family, pinned)
 
 
@@ -43,6 +46,8 @@ def draw_size(name, field, rng):
     """Tiny, ragged, next to a tile's edge, aligned, or a real layer's."""
     if name in ("l", "b_rows"):
         return rng.choice([1, 2, 3, field.default])
+    if name in ROUTING_SIZES:
+        return rng.choice(ROUTING_SIZES[name])
     if name == "m" and rng.random() < 0.7:
         return rng.randint(1, rng.choice([1, 8, 16, 40, 140, 300]))
     edge = 2 ** rng.randint(4, 11) + rng.choice([-8, -1, 0, 1, 8])
@@ -56,6 +61,8 @@ def draw_problem(op, rng):
     fields = {**op.fields, **op.variants}
     sizes = {name: field for name, field in fields.items() if not isinstance(field, OneOf | Flag)}
     given = {name: draw_size(name, field, rng) for name, field in sizes.items()}
+    if "experts" in given and rng.random() < 0.15:  # many experts, kept small
+        given |= {"experts": rng.choice([128, 300, 1024]), "hidden": 8 * rng.randint(1, 40), "intermediate": 96}
     for name, field in fields.items():
         if name not in sizes:
             choices = field.choices if isinstance(field, OneOf) else (False, True)
@@ -84,8 +91,9 @@ def draw_case(kind, rng, problem=None):
     return None
 
 
-def draw_cases(gpus, count, rng):
-    """One case of each kind that these GPUs can run, then more of each in turn until there are `count`."""
-    cases = [case for gpu in gpus for kind in kinds_on(gpu) if (case := draw_case(kind, rng))]
+def draw_cases(gpus, count, rng, ops):
+    """One case of each kind of `ops` that these GPUs can run, then more of each in turn until there are `count`."""
+    kinds = [kind for gpu in gpus for kind in kinds_on(gpu) if kind.family.space.op in ops]
+    cases = [case for kind in kinds if (case := draw_case(kind, rng))]
     more = (draw_case(case.kind, rng) for case in itertools.cycle(cases))
     return [*cases, *itertools.islice(filter(None, more), max(0, count - len(cases)))]

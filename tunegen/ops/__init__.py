@@ -13,9 +13,10 @@ from tunegen.ops.moe import Moe
 from tunegen.ops.neighbours import RmsNorm, SiluMul
 from tunegen.ops.nvfp4_gemv import Nvfp4Gemv
 from tunegen.ops.w4a16 import W4A16
+from tunegen.ops.w8a16 import W8A16
 from tunegen.problems import Op
 
-OPS: dict[str, Op] = {op.name: op for op in (W4A16(), Nvfp4Gemv(), Mm(), Moe(), RmsNorm(), SiluMul())}
+OPS: dict[str, Op] = {op.name: op for op in (W4A16(), W8A16(), Nvfp4Gemv(), Mm(), Moe(), RmsNorm(), SiluMul())}
 BUILT_IN = dict(OPS)
 """A user's folder may have taken one of these names in `OPS`, before a release did."""
 
