@@ -78,6 +78,21 @@ def test_the_size_of_fp8_blocks_comes_from_the_config(name, dtype):
     assert got.equal(torch.exp2(torch.arange(1000)[:, None] // 128 - torch.arange(576) // 128))
 
 
+@pytest.mark.parametrize(
+    ("n", "k", "shape"), [(128, 128, ()), (128, 256, (2,)), (256, 128, (2,)), (256, 256, (2, 1, 2, 1))]
+)
+def test_modelopts_blocks_with_axes_of_size_1_added_or_dropped(n, k, shape):
+    scales = 1.0 + torch.arange(n * k // 128**2).view(n // 128, -1)
+    got = dense({"quant_algo": "FP8_PB_WO"}, weight=ones(n, k), weight_scale=scales.view(shape))
+    assert got.equal(torch.kron(scales, torch.ones(128, 128)))
+
+
+@pytest.mark.parametrize(("group_size", "shape"), [(0, (1,)), (-1, (4, 1))])
+def test_auto_rounds_fp8_by_tensor_and_by_row(group_size, shape):
+    config = {"quant_method": "auto-round", "bits": 8, "data_type": "fp", "group_size": group_size}
+    assert (dense(config, weight=ones(4, 64), weight_scale=torch.full(shape, 3.0)) == 3).all()
+
+
 def test_the_least_e8m0_scale_is_not_zero_and_the_greatest_byte_is_refused():
     config, scales = {"quant_method": "modelopt", "quant_algo": "MXFP8"}, torch.tensor([[0, 254]]).byte()
     assert dense(config, weight=ones(1, 64), weight_scale=scales)[0, [0, 32]].tolist() == [2.0**-127, 2.0**127]

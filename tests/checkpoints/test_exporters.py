@@ -109,6 +109,17 @@ def test_nvfp4_in_groups_of_32(stated, k):
     assert w.dequantize().equal(values * scales.repeat_interleave(32, 1) / 2**14)
 
 
+def test_modelopts_int4_pairs_rows_and_is_refused_where_its_input_must_be_scaled():
+    torch.manual_seed(0)
+    values, scales = torch.randint(-8, 8, (38, 256)), torch.rand(38, 2)
+    pairs = (values[::2] & 15 | (values[1::2] & 15) << 4).byte()
+    tensors = {"weight": pairs, "weight_scale": scales, "weight_scale_2": torch.tensor(0.3)}
+    case = Sample(tensors, {"quant_algo": "W4A8_AWQ"}, values * scales.repeat_interleave(128, 1))
+    assert reads(case, case.config)
+    with pytest.raises(TunegenError, match="pre_quant_scale"):
+        case.load({"pre_quant_scale": torch.ones(256)})
+
+
 def test_modelopts_transposed_experts_are_read_through_views():
     case = sample("modelopt", n=40)
     stored = {name: case.tensors[name].T.contiguous() for name in ("weight", "weight_scale")}
@@ -153,7 +164,7 @@ REFUSED = {
     "sub_block_structure": compressed("pack-quantized", sub_block_structure=[1, 32]),
     "symmetric is false": compressed("float-quantized", num_bits=8, type="float", symmetric=False),
     "moe_sparsity_config": compressed("pack-quantized") | {"moe_sparsity_config": {"method": "novice"}},
-    "W4A8_AWQ": MODELOPT | {"quant_algo": "W4A8_AWQ"},
+    "NVFP4_SVD": MODELOPT | {"quant_algo": "NVFP4_SVD"},
     "pre_quant_scale": MODELOPT | {"pre_quant_scale": True},
     "lora_rank": MODELOPT | {"lora_rank": 32},
     "quantized_layers": MODELOPT | {"quant_algo": "MIXED_PRECISION"},

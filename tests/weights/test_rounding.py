@@ -11,6 +11,7 @@ from tunegen.weights.floats import E2M1, decode_e2m1, encode_e2m1
 from tunegen.weights.packing import unpack_groups
 
 KINDS = [{}, {"zero_point": True, "group_size": 32}, {"group_size": -1}, {"format": "nvfp4"}, {"format": "mxfp4"}]
+KINDS += [{"format": "int8"}, {"format": "int8", "zero_point": True, "group_size": -1}, {"format": "fp8"}]
 every_kind = pytest.mark.parametrize("options", KINDS, ids=str)
 
 
@@ -27,11 +28,13 @@ def by_column(w):
 def test_no_value_moves_by_more_than_half_the_widest_step(options, n, k, exponent, offset):
     dense = (torch.randn(n, k, generator=torch.Generator().manual_seed(k)) + offset) * 10.0**exponent
     w = tunegen.quantize(dense, **options)
-    half_step = 0.57 if w.layout.format == "int4" else 1.001  # a zero point's scale is rounded to 8 bits
+    half_step = {"int4": 0.57, "int8": 0.501, "fp8": 16.01}.get(w.layout.format, 1.001)  # int4's scales may round down
     assert ((w.dequantize() - dense).abs() <= half_step * by_column(w)).all()
 
 
-@pytest.mark.parametrize(("options", "most"), list(zip(KINDS, [0.12, 0.085, 0.145, 0.1, 0.12], strict=True)), ids=str)
+@pytest.mark.parametrize(
+    ("options", "most"), list(zip(KINDS, [0.12, 0.085, 0.145, 0.1, 0.12, 0.007, 0.008, 0.027], strict=True)), ids=str
+)
 def test_scales_are_no_coarser_than_they_must_be(options, most):
     dense = torch.randn(64, 1024, generator=torch.Generator().manual_seed(0))
     assert (tunegen.quantize(dense, **options).dequantize() - dense).norm() < most * dense.norm()
@@ -93,6 +96,7 @@ def test_options_are_read_as_lookup_reads_them():
         (torch.tensor([[3.3e38]]), {"format": "mxfp4"}, "3.3e"),
         (torch.ones(2, 8), {"format": "int3"}, "int3"),
         (torch.ones(2, 8), {"group_size": 48}, "48"),
+        (torch.ones(2, 8), {"format": "fp8", "zero_point": True}, "zero points"),
         (torch.ones(2, 8), {"format": "nvfp4", "zero_point": True}, "zero points"),
     ],
 )

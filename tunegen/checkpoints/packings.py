@@ -81,7 +81,9 @@ class LayerTensors:
             return self.take(name, dtypes, *shape).reshape(-1, 1).expand(n, 1)
         if rows == 1:
             return self.take(name, dtypes, n, groups)
-        wanted = (-(-n // rows), 1, groups, 1) if shape and len(shape) == 4 else (-(-n // rows), groups)  # ModelOpt's
+        wanted = [-(-n // rows), groups]
+        if shape is not None and len(shape) != 2 and [s for s in shape if s > 1] == [s for s in wanted if s > 1]:
+            wanted = list(shape)  # ModelOpt adds axes of size 1, or drops them
         blocks = self.take(name, dtypes, *wanted).reshape(-1, 1, groups)
         return blocks.expand(-1, min(rows, n), -1).flatten(0, 1)[:n]
 
@@ -228,6 +230,19 @@ def _modelopt(stored: LayerTensors) -> StoredLayer:
     return _fp4_bytes(stored)._replace(global_scale=stored.factors("weight_scale_2"))
 
 
+def _modelopt_int4(stored: LayerTensors) -> StoredLayer:
+    """A byte has two rows' values, in two's complement."""
+    pairs = stored.take("weight", (torch.uint8,), "N/2", "K")
+    n, k = 2 * len(pairs), pairs.shape[1]
+
+    def read_codes(rows: slice) -> Tensor:
+        some = pairs[rows.start // 2 : rows.stop // 2] ^ 0x88
+        return torch.stack([join_nibbles(some & 15), join_nibbles(some >> 4)], 1).flatten(0, 1)
+
+    stored.taken.add("weight_scale_2")  # it serves TensorRT's fp8 kernels, and is no part of the values
+    return StoredLayer(n, k, read_codes, stored.take("weight_scale", _FLOATS, n, stored.groups(k)))
+
+
 def _mxfp4_pack_quantized(stored: LayerTensors) -> StoredLayer:
     return _fp4(stored, stored.take("weight_packed", _FP4_PAIRS, "N", "K/2"), "weight_scale")
 
@@ -260,6 +275,7 @@ PACKINGS = {
     "mxfp4_pack_quantized": Packing(_mxfp4_pack_quantized),
     "bytes": Packing(_plain_bytes),
     "modelopt": Packing(_modelopt),
+    "modelopt_int4": Packing(_modelopt_int4),
     "gpt_oss": Packing(_gpt_oss),
 }
 # A tensor of such a name changes a layer's result, so none may be passed over.

@@ -79,34 +79,38 @@ def awq(settings: Settings) -> Scheme:
     return Scheme("awq_gemm", "int4", group_size, zero_point, plain_order=_plain_order(settings), signed=not zero_point)
 
 
-def auto_round(settings: Settings) -> Scheme:
-    _refuse_additions(settings)
-    bits, kind, activations = (
-        _bits(settings, "bits"),
-        settings.word("data_type", default="int"),
-        _stated_activations(settings),
-    )
-    backend = settings.word("backend", default="auto")  # older exports name their packing here
-    stated = settings.word("packing_format", default=backend).removeprefix("auto_round:")
-    if kind in _AUTO_ROUND_FLOATS:
-        _require(f"{kind} packing_format", stated, "llm_compressor", "auto_round")
-        format = _AUTO_ROUND_FLOATS[kind] if bits == 4 else "fp8"
-        packing = f"{format}_pack_quantized" if bits == 4 else "bytes"
-        return Scheme(packing, format, _group_size(settings), activations=activations)
-    _require("data_type", kind, "int", *_AUTO_ROUND_FLOATS)
-    _require("packing_format", stated, *_AUTO_ROUND_PACKINGS)
-    if (packing := _AUTO_ROUND_PACKINGS[stated]) == "awq_gemm":
-        _bits(settings, "bits", supported=(4,))
-    zero_point = not settings.flag("sym", default=True)
-    return Scheme(packing, f"int{bits}", _group_size(settings), zero_point, activations=activations)
-
-
-_AUTO_ROUND_FLOATS = {"mx_fp": "mxfp4", "mx_fp_rceil": "mxfp4", "nv_fp": "nvfp4"}
-_AUTO_ROUND_PACKINGS = {
+_AUTO_ROUND_FORMATS = {
+    "int": {4: "int4", 8: "int8"},
+    "fp": {8: "fp8"},
+    "mx_fp": {4: "mxfp4", 8: "fp8"},
+    "mx_fp_rceil": {4: "mxfp4", 8: "fp8"},
+    "nv_fp": {4: "nvfp4"},
+}
+_AUTO_ROUND_PACKINGS = {  # of integers
     **dict.fromkeys(["auto_gptq", "gptq", "auto"], "gptq"),
     **dict.fromkeys(["auto_round", "gptqmodel"], "gptq_v2"),
     **dict.fromkeys(["auto_awq", "awq"], "awq_gemm"),
 }
+
+
+def auto_round(settings: Settings) -> Scheme:
+    _refuse_additions(settings)
+    _require("data_type", kind := settings.word("data_type", default="int"), *_AUTO_ROUND_FORMATS)
+    formats, activations = _AUTO_ROUND_FORMATS[kind], _stated_activations(settings)
+    format = formats[_bits(settings, "bits", supported=tuple(formats))]
+    if format == "fp8":
+        group_size = settings.number("group_size", default=0) and _group_size(settings)
+        return Scheme("bytes", format, group_size or -1, activations=activations)  # 0 is one scale for the tensor
+    backend = settings.word("backend", default="auto")  # older exports name their packing here
+    stated = settings.word("packing_format", default=backend).removeprefix("auto_round:")
+    if kind != "int":
+        _require(f"{kind} packing_format", stated, "llm_compressor", "auto_round")
+        return Scheme(f"{format}_pack_quantized", format, _group_size(settings), activations=activations)
+    _require("packing_format", stated, *_AUTO_ROUND_PACKINGS)
+    if (packing := _AUTO_ROUND_PACKINGS[stated]) == "awq_gemm":
+        _bits(settings, "bits", supported=(4,))
+    zero_point = not settings.flag("sym", default=True)
+    return Scheme(packing, format, _group_size(settings), zero_point, activations=activations)
 
 
 def _refuse_additions(settings: Settings) -> None:
@@ -188,6 +192,8 @@ _MODELOPT_ALGORITHMS = {
     "MXFP4": ("mxfp4", 32, None),
     "W4A16_MXFP4": ("mxfp4", 32, None),
     "W4A8_MXFP4_FP8": ("mxfp4", 32, "fp8"),
+    "W4A16_AWQ": ("int4", 128, None),
+    "W4A8_AWQ": ("int4", 128, "fp8"),
     "FP8": ("fp8", -1, "fp8"),
     "FP8_PER_CHANNEL_PER_TOKEN": ("fp8", -1, "fp8"),
     "FP8_PB_WO": ("fp8", 128, None),
@@ -205,7 +211,8 @@ def modelopt(settings: Settings) -> Scheme:
     if group_size != -1:
         only_group = settings.section("config_groups").section("group_0").section("weights")
         group_size = _group_size(settings, default=_group_size(only_group, default=group_size))
-    packing, block_rows = "modelopt" if format == "nvfp4" else "bytes", group_size if algorithm == "FP8_PB_WO" else 1
+    packing = {"nvfp4": "modelopt", "int4": "modelopt_int4"}.get(format, "bytes")
+    block_rows = group_size if algorithm == "FP8_PB_WO" else 1
     return Scheme(packing, format, group_size, block_rows=block_rows, activations=activations)
 
 

@@ -1,0 +1,2 @@
+{% set bits = 8 %}
+{% include "ops/parts/packing.hpp" %}
