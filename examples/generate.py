@@ -20,8 +20,10 @@ parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else
 args = parser.parse_args()
 
 if args.round:
-    dense = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
-    model = tunegen.quantize_model(dense, group_size=32, zero_point=True).to(args.device)
+    rounding = tunegen.TunegenConfig(group_size=32, zero_point=True)
+    model = AutoModelForCausalLM.from_pretrained(
+        args.model, dtype=torch.bfloat16, device_map=args.device, quantization_config=rounding
+    )
 else:
     model = tunegen.load_model(args.model, device=args.device)
 

@@ -1,6 +1,6 @@
 """tunegen turns a matrix shape into the fastest correct CUDA kernel for the GPU at hand, and serves it."""
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from tunegen.errors import TunegenError
@@ -39,6 +39,7 @@ _MODULES = {
     "Scalar": "problems",
     "Size": "problems",
     "Spec": "problems",
+    "TunegenConfig": "models.quantizer",
     "Weight": "weights.weight",
     "export": "exports",
     "linear": "runtime.linear",
@@ -53,6 +54,8 @@ _MODULES = {
 }
 
 __all__ = ["TunegenError", "load_folder", "lookup", "use_table", *_MODULES]
+if not importlib.util.find_spec("transformers"):  # an extra, without which `import *` must still work
+    __all__.remove("TunegenConfig")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,8 +1,11 @@
 import json
+import struct
+import sys
 
 import pytest
 import torch
 from support.checkpoints import FP4, INT4, LLAMA, compressed, dense_model, packed_model, shared_folder, write_folder
+from support.models import GEMMA4, LINEAR_ATTENTION, MIXTURES, dense_mixture, mixture_config, named, packed_experts
 
 import tunegen
 from tunegen import TunegenError
@@ -20,7 +23,12 @@ LARGE = LLAMA | {"hidden_size": 8192, "num_attention_heads": 64, "num_key_value_
 
 
 def shapes(plan):
-    return {(problem.n, problem.k) for problem in plan.problems}
+    return {(problem.n, problem.k) for problem in plan.problems if problem.op.name != "moe"}
+
+
+def mixtures(plan):
+    """Experts, top k, hidden, intermediate and activation."""
+    return {tuple(p.fields.values())[1:6] for p in plan.problems if p.op.name == "moe"}
 
 
 def planned(folder, quantization, config=SMALL, **options):
@@ -119,6 +127,114 @@ def test_shapes_from_the_config_are_those_that_transformers_builds(kind):
     }
 
 
+def test_the_common_decoders_are_planned_without_transformers(tmp_path, monkeypatch):
+    plans = [planned(tmp_path, GPTQ, tp=2), planned(tmp_path, None, SMALL | {"model_type": "mixtral"})]
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert planned(tmp_path, GPTQ, tp=2) == plans[0]
+    mixtral = planned(tmp_path, None, SMALL | {"model_type": "mixtral"})
+    assert shapes(mixtral) == shapes(plans[1]) and "tunegen[models]" in mixtral.notes[-1]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"model_type": None, "architectures": ["LlamaForCausalLM"]}, {"hidden_size": "512"}, {"rms_norm_eps": "small"}],
+)
+def test_a_config_that_transformers_would_refuse_is_still_planned(changes, tmp_path):
+    assert shapes(planned(tmp_path, GPTQ, SMALL | changes)) == ATTENTION | MLP
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "gpt_neox", "gptj", "opt", "phi", "starcoder2"])
+def test_any_architecture_of_transformers_is_planned_from_its_config(kind, tmp_path):
+    config = dense_model(model_type=kind, ffn_dim=256, n_inner=256).config.to_diff_dict()
+    plan = planned(tmp_path, GPTQ | {"group_size": 32}, config, tp=2)
+    assert {(128, 128), (128, 64)} <= shapes(plan) and not plan.notes[-1].startswith("not served")
+
+
+def test_linear_attention_is_shared_out_and_joined(tmp_path):
+    plan = planned(tmp_path, None, LLAMA | LINEAR_ATTENTION | {"model_type": "qwen3_5_text"}, group_size=32, tp=2)
+    rows = {name.rpartition("_")[2]: p.n for name, p in plan.layers.items() if "in_proj" in name}
+    assert rows == {"qkv": 128, "z": 64, "a": 4, "b": 4, "qkvz": 192, "ba": 8}
+    assert "128 x 128 int4 group_size=32 float16: linear_attn.in_proj_qkv" in "\n".join(plan.notes)
+
+
+def test_latent_attention_keeps_its_first_projections_whole(tmp_path):
+    layers = planned(tmp_path, None, mixture_config("deepseek_v3"), group_size=32, tp=2).layers
+    found = {name.rpartition(".")[2]: (p.n, p.k) for name, p in layers.items() if ".0.self_attn" in name}
+    whole = {"q_a_proj": (64, 128), "kv_a_proj_with_mqa": (48, 128), "fused_qkv_a_proj": (112, 128)}
+    assert found == whole | {"q_b_proj": (64, 64), "kv_b_proj": (96, 32), "o_proj": (128, 64)}
+
+
+def test_blocks_may_differ_in_their_key_value_heads(tmp_path):
+    config = LLAMA | GEMMA4 | {"model_type": "gemma4_text", "global_head_dim": 64}
+    config |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    layers = planned(tmp_path, None, config, group_size=32, tp=2).layers
+    assert [layers[f"model.layers.{block}.self_attn.k_proj"].n for block in (0, 1)] == [32, 64]
+
+
+def test_a_layers_variants_are_those_that_it_is_served_with(tmp_path):
+    config, tensors, _ = packed_model("gptq", model=dense_model(model_type="qwen2"), scattered=True)
+    tensors["model.layers.0.mlp.up_proj.bias"] = torch.zeros(256)
+    layers, model = plan_model(write_folder(tmp_path, config, tensors)).layers, tunegen.load_model(tmp_path)
+    assert all([layers[name]] == model.get_submodule(name).problems("float16") for name in named(model, tunegen.Linear))
+    joined = layers["model.layers.0.self_attn.qkv_proj"]
+    assert (joined.n, joined.bias, joined.reordered, joined.scale_type) == (256, True, True, "float16")
+
+
+@pytest.mark.parametrize("kind", MIXTURES)
+def test_the_experts_planned_are_those_that_a_loaded_model_poses(kind, tmp_path):
+    twin = dense_mixture(kind)
+    config, tensors = packed_experts(twin, "pack-quantized", group=32)
+    model, posed = tunegen.load_model(write_folder(tmp_path / "whole", config, tensors)), set()
+    for name in named(model, tunegen.Experts):
+        model.get_submodule(name).register_forward_pre_hook(
+            lambda experts, inputs: posed.add(str(experts.problem(1, inputs[1].shape[1], inputs[0].dtype)))
+        )
+    model(torch.tensor([[5]]))
+    for folder in (tmp_path / "whole", write_folder(tmp_path / "bare", config)):
+        assert {str(p) for p in plan_model(folder).problems if p.op.name == "moe" and p.m == 1} == posed != set()
+
+
+@pytest.mark.parametrize(("width", "tp"), [(512, 1), (512, 2), (1024, 8), (704, 1), (768, 4), (768, 8)])
+def test_each_device_has_whole_groups_of_every_expert(width, tp, tmp_path):
+    sizes = {"hidden_size": 2048, "num_attention_heads": 16, "num_experts": 256, "num_experts_per_tok": 8}
+    plan = planned(tmp_path, GPTQ, mixture_config("qwen3_moe", moe_intermediate_size=width, **sizes), tp=tp)
+    if width == 768:
+        assert (
+            not mixtures(plan)
+            and f"width = {width // tp}, which cuts through a group (group size 128)" in plan.notes[-1]
+        )
+    else:
+        assert mixtures(plan) == {(256, 8, 2048, width // tp, "silu")}
+
+
+def test_a_skip_list_may_use_the_names_of_a_models_release_or_of_transformers(tmp_path):
+    for block in ("block_sparse_moe", "mlp"):
+        assert not mixtures(planned(tmp_path, AWQ | {"modules_to_not_convert": [block]}, mixture_config("mixtral")))
+    assert mixtures(planned(tmp_path, AWQ | {"modules_to_not_convert": ["gate"]}, mixture_config("mixtral")))
+
+
+def test_planning_opens_a_file_once_and_examines_each_kind_of_layer_once(tmp_path, monkeypatch):
+    from tunegen.checkpoints import folder, stored
+
+    calls = []
+    for module, name in ((folder, "safe_open"), (stored, "read_layer")):
+        call = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *given, name=name, call=call: calls.append(name) or call(*given))
+    config, tensors, _ = packed_model("pack-quantized", model=dense_model(num_hidden_layers=10))
+    plan_model(write_folder(tmp_path, config, tensors, shards=2))
+    assert (calls.count("safe_open"), calls.count("read_layer")) == (2, 4)
+
+
+@pytest.mark.parametrize("key", ["a.weight", "a.weight_shape"])
+@pytest.mark.parametrize("shape", [[0, 2**63 + 5], [0, 2**62, 2**62]])
+def test_a_shape_that_torch_cannot_hold_is_refused(key, shape, tmp_path):
+    header = json.dumps({key: {"dtype": "I64", "shape": shape, "data_offsets": [0, 0]}}).encode()
+    (write_folder(tmp_path, SMALL) / "model.safetensors").write_bytes(struct.pack("<Q", len(header)) + header)
+    for read in (plan_model, tunegen.load_model):
+        with pytest.raises(TunegenError, match=f"{key} has an impossible shape|safetensors"):
+            read(tmp_path)
+
+
 def test_the_config_is_found_in_side_files_and_in_text_config(tmp_path):
     nested = {"model_type": "llava", "text_config": SMALL | {"quantization_config": AWQ}}
     assert all(p.zero_point for p in plan_model(write_folder(tmp_path, nested)).problems)
@@ -153,7 +269,8 @@ def test_a_config_saved_by_another_editor_reads_the_same(encoding, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "options", "named"),
     [
-        ({"model_type": "mamba"}, {}, "mamba"),
+        ({"model_type": "unheard_of"}, {}, "unheard_of"),
+        ({"quantization": {"bits": 4, "group_size": 64}}, {}, "MLX"),
         ({"hidden_size": None}, {}, "hidden_size"),
         ({"num_hidden_layers": 10**9}, {}, "num_hidden_layers"),
         ({"quantization_config": GPTQ | {"bits": 3}}, {}, "3-bit"),
@@ -188,12 +305,12 @@ def test_a_hub_name_fetches_no_weights(tmp_path, monkeypatch):
 
 
 def test_the_command_says_why_nothing_is_served(tmp_path, capsys):
-    quantization = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}
-    write_folder(tmp_path, SMALL | {"model_type": "gpt_oss", "quantization_config": quantization})
+    quantization = AWQ | {"modules_to_not_convert": ["self_attn"]}
+    write_folder(tmp_path, mixture_config("mixtral", hidden_act="mish", quantization_config=quantization))
     with pytest.raises(SystemExit):
         main(["tune", "--model", str(tmp_path), "--dry-run"])
     out, err = capsys.readouterr()
-    assert not out and "mixture of experts" in err and err.endswith("There is nothing to tune.\n")
+    assert not out and "MishActivation is not served" in err and err.endswith("There is nothing to tune.\n")
 
 
 @pytest.mark.parametrize(
@@ -213,4 +330,34 @@ def test_real_configs(name, kind, joined_qkv, count):
     plan = plan_model(shared_folder("configs") / name)
     assert {(p.format, p.group_size, p.zero_point, p.dtype) for p in plan.problems} == {kind}
     assert joined_qkv in shapes(plan) and len(shapes(plan)) == count
-    assert ("experts" in plan.notes[-1]) == (count == 4)
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.parametrize(
+    ("name", "experts"),
+    [
+        ("deepseek-v3.1-nvfp4", (256, 8, 7168, 2048, "silu")),
+        ("gemma-4-26b-a4b-nvfp4", (128, 8, 2816, 704, "gelu_tanh")),
+        ("gpt-oss-20b", (32, 4, 2880, 2880, "gpt_oss")),
+        ("kimi-k2.5", (384, 8, 7168, 2048, "silu")),
+        ("minimax-m2-awq", (256, 8, 3072, 1536, "silu")),
+        ("qwen3-235b-a22b-nvfp4", (128, 8, 4096, 1536, "silu")),
+        ("qwen3-30b-a3b", (128, 8, 2048, 768, "silu")),
+        ("qwen3.6-35b-a3b-nvfp4", (256, 8, 2048, 512, "silu")),
+    ],
+)
+def test_real_mixtures(name, experts, tp):
+    plan = plan_model(shared_folder("configs") / name, tp)
+    assert mixtures(plan) == {(*experts[:3], experts[3] // tp, experts[4])}
+    assert not plan.notes[-1].startswith("not served")
+
+
+@pytest.mark.parametrize("name", ["qwen3.6-27b-nvfp4", "qwen3.6-35b-a3b-nvfp4"])
+def test_real_configs_that_mix_4_and_8_bits_are_planned_whole(name):
+    folder = shared_folder("configs") / name
+    listed = json.loads((folder / "config.json").read_text())["quantization_config"]["quantized_layers"]
+    formats = {module: problem.format for module, problem in plan_model(folder).layers.items()}
+    assert (
+        formats.items()
+        >= {module: "fp8" if each["quant_algo"] == "FP8" else "nvfp4" for module, each in listed.items()}.items()
+    )

@@ -16,6 +16,7 @@ from support.checkpoints import (
     write_folder,
 )
 from support.gpu import assert_matches, compiled_cases, crown, normal, problem_of, weight
+from support.models import assert_close, dense_mixture, logits, rounded_twin
 
 import tunegen
 from tunegen.runtime.launcher import Launcher
@@ -101,3 +102,37 @@ def test_a_loaded_model_matches_its_twin_and_needs_little_more_memory_than_itsel
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= 1024 * 128 * 2
     for length in (1, 40):
         assert_same_logits(model, twin, length)
+
+
+@pytest.mark.parametrize("kind", ["qwen2_moe", "llama4_text", "gpt_oss"])
+def test_a_mixture_is_rounded_on_the_gpu_and_read_back_there(kind, tmp_path):
+    dense = dense_mixture(kind, num_hidden_layers=1)
+    model = tunegen.quantize_model(copy.deepcopy(dense).cuda(), group_size=32)
+    assert_close(logits(model), logits(rounded_twin(dense, model, group_size=32)))
+    model.save_pretrained(tmp_path)
+    assert logits(tunegen.load_model(tmp_path, "cuda")).equal(logits(model))
+
+
+@pytest.mark.parametrize("second_block", [0, "cpu"])
+def test_a_device_map_places_packed_modules_and_may_leave_some_waiting_on_the_cpu(second_block, tmp_path):
+    transformers, _ = pytest.importorskip("transformers"), pytest.importorskip("accelerate")
+    dense = dense_model(model_type="qwen2")
+    dense.save_pretrained(tmp_path / "dense")
+    places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.norm", "lm_head"], 0)
+    options = {"device_map": places | {"model.layers.1": second_block}}
+    config = tunegen.TunegenConfig()
+    rounded = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "dense", quantization_config=config, **options
+    )
+    wanted = logits(tunegen.quantize_model(dense))
+    dense.save_pretrained(tmp_path / "packed")
+    for model in (rounded, tunegen.load_model(tmp_path / "packed", **options)):
+        assert_close(logits(model), wanted)
+        assert [block.mlp.up_proj.codes.is_cuda for block in model.model.layers] == [True, second_block == 0]
+
+
+def test_a_layer_follows_autocast():
+    w, x = weight(176, 384), normal(2, 384)
+    with torch.autocast("cuda", dtype=torch.float16):
+        y = tunegen.Linear(w)(x.float())
+    assert_matches(y, x, w)

@@ -45,7 +45,7 @@ def test_reading_the_weights_type_does_not_break_a_compiled_graph(layer):
         lambda x, w: w @ x.T,
         lambda x, w: torch.einsum("mk,nk->mn", x, w),
         lambda x, w: nn.functional.linear(x.float(), w.float()),
-        lambda x, w: torch.cat([x, w])[5] + w[1] + (w * 2)[3],
+        lambda x, w: torch.cat([x, w])[5] + w[1] + (2 * w + 1)[3] + (w / 2)[4],
     ],
 )
 def test_code_that_computes_with_the_weight_is_right_and_is_told_that_it_is_slow(layer, use):

@@ -1,6 +1,5 @@
-"""The linear layers of the common decoders, worked out from config.json alone."""
+"""The linear layers of the common decoders, for planning from config.json where transformers cannot be asked."""
 
-import re
 from collections.abc import Iterator
 
 from tunegen.checkpoints.settings import Settings
@@ -17,15 +16,9 @@ _DENSE = (
 _EXPERTS = ("gpt_oss", "minimax_m2", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe", "qwen3_vl_moe_text")
 KNOWN = (*_DENSE, *_EXPERTS)
 _JOINED_GATE_UP = ("glm", "glm4", "gpt_oss", "phi3")
-_MOST_LAYERS = 1024
+MOST_LAYERS = 1024
 # transformers' defaults for query and key-value heads. A multimodal model's text_config omits them.
 _USUAL_HEADS = {"gemma2": (8, 4), "gemma3_text": (8, 4), "mistral": (32, 8)}
-
-# Rounding these costs much accuracy for little time, so quantizers leave them alone.
-USUALLY_DENSE = re.compile(
-    r"(^|\.)(lm_head|embed_out|score|classifier|gate|router|shared_expert_gate|shared|wte|wpe)$"
-    r"|embed|relative_attention_bias|vision|visual|audio_tower|multi_modal_projector"
-)
 
 
 def attention_heads(config: Settings) -> tuple[int, int]:
@@ -40,7 +33,7 @@ def linear_layers(config: Settings, nested: bool) -> Shapes:
     kind, hidden = _model_type(config), config.size("hidden_size")
     prefix = "model.language_model.layers" if nested else "model.layers"
     shapes: Shapes = {}
-    for index in range(config.size("num_hidden_layers", default=1, most=_MOST_LAYERS)):
+    for index in range(config.size("num_hidden_layers", default=1, most=MOST_LAYERS)):
         block = [*_attention(config, kind, hidden), *_feed_forward(config, kind, hidden, index)]
         shapes |= {f"{prefix}.{index}.{name}": (n, k) for name, n, k in block}
     if config.has("vocab_size"):

@@ -1,85 +1,156 @@
-"""The layers of a checkpoint that are, or would be, 4-bit."""
+"""The layers and experts of a checkpoint that are, or would be, packed."""
 
-import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import nn
 
-from tunegen.checkpoints.architectures import USUALLY_DENSE, linear_layers
-from tunegen.checkpoints.decoding import read_layer
+from tunegen.checkpoints.architectures import linear_layers
 from tunegen.checkpoints.folder import Checkpoint
-from tunegen.checkpoints.packings import is_packed, unpack
+from tunegen.checkpoints.mixtures import Mixture, holds_experts, read_mixture, top_k
 from tunegen.checkpoints.quantization import Quantization
+from tunegen.checkpoints.roundable import USUALLY_DENSE, matrix_shape, roundable
 from tunegen.checkpoints.schemes import Scheme
+from tunegen.checkpoints.skeleton import Skeleton
+from tunegen.checkpoints.stacks import experts_of, projections
+from tunegen.checkpoints.stored import Layer, Packed, is_saved, saved_experts
 from tunegen.errors import InvalidValue
-from tunegen.weights.weight import SAVED_LAYOUT, saved_layout
-
-EXPERTS = re.compile(r"\.experts(\.|$)")
-EXPERTS_REASON = "a mixture of experts runs as one fused, grouped product, for which tunegen has no kernel"
 
 
-class Layer(NamedTuple):
-    n: int
-    k: int
-    scheme: Scheme
+class ExpertLayers(NamedTuple):
+    mixture: Mixture
+    top_k: int
+    layers: frozenset[Layer]  # the distinct ones
 
 
-def holds_quantized(tensors: Mapping[str, Tensor]) -> bool:
-    return is_packed(tensors) or {"codes", SAVED_LAYOUT} <= tensors.keys()
+class Refused(NamedTuple):
+    reason: str
 
 
-def required_quantization(checkpoint: Checkpoint) -> Quantization:
-    if checkpoint.quantization is None:
-        raise InvalidValue("its tensors are packed, but neither config.json nor a side file has a quantization config")
-    return checkpoint.quantization
+Found = dict[str, Layer | ExpertLayers | Refused]
+_Readers = Iterator[tuple[str, Callable[[], Layer | ExpertLayers | None]]]
+_SchemeOf = Callable[[Sequence[str]], Scheme | None]  # from the names that a module may go by; None is dense
 
 
-def find_layers(checkpoint: Checkpoint, rounding: Scheme | None) -> dict[str, Layer | str]:
-    """By module name: the layer, or why it cannot be served. A plain model's layers get the scheme `rounding`."""
-    nested = checkpoint.config.has("text_config")
-    shapes = {} if checkpoint.modules else linear_layers(checkpoint.text_config, nested)
-    found: dict[str, Layer | str] = {}
-    for module in shapes or checkpoint.modules:
+def stored_layers(checkpoint: Checkpoint, packed: Packed, skeleton: Skeleton) -> Found:
+    """Those that the safetensors headers show."""
+
+    def layer(module: str) -> Layer:
+        found = packed.layer(module, checkpoint.modules[module])
+        if found.bias and found.scheme.packing == "gptq" and not skeleton.failure:  # AutoGPTQ gives every layer one
+            name = skeleton.renaming.module(module)
+            return found._replace(bias=not name or getattr(skeleton.model.get_submodule(name), "bias", 0) is not None)
+        return found
+
+    def experts(stored: str, members: list[str]) -> ExpertLayers:
+        if skeleton.failure:
+            raise _unplanned_experts(skeleton)
+        if not (name := skeleton.renaming.experts(stored, members[0])):
+            raise InvalidValue(f"the {type(skeleton.model).__name__} of config.json has no such mixture of experts")
+        mixture = read_mixture(skeleton.model.get_submodule(name))
+        headers = {module: checkpoint.modules[module] for module in members}
+        if is_saved(headers.get(stored, {})):
+            layers = {saved_experts(headers[stored])}
+        else:
+            layers = {packed.layer(*each) for role in projections(headers, mixture).values() for each in role}
+        return ExpertLayers(mixture, top_k(skeleton.model, name), frozenset(layers))
+
+    def readers() -> _Readers:
+        yield from ((module, partial(layer, module)) for module in packed.layers)
+        yield from ((stored, partial(experts, stored, members)) for stored, members in packed.mixtures.items())
+
+    return _found(readers())
+
+
+def rounded_layers(checkpoint: Checkpoint, skeleton: Skeleton, scheme: Scheme, skip: Sequence[str]) -> Found:
+    """Those that `quantize_model` would round."""
+
+    def scheme_of(names: Sequence[str]) -> Scheme | None:
+        return None if USUALLY_DENSE.search(names[0]) else scheme
+
+    if not skeleton.failure:
+        return _found(_built(skeleton, [names[0] for names in roundable(skeleton.model, skip)], scheme_of))
+    if not checkpoint.modules:
+        return _found(_listed(checkpoint, skeleton, scheme_of))
+    if checkpoint.text_config.word("model_type") == "gpt2":
+        raise InvalidValue("GPT-2's weights are transposed, and planning it needs transformers")
+    weights = {module: tensors.get("weight") for module, tensors in checkpoint.modules.items()}
+    shapes = {module: weight.shape for module, weight in weights.items() if weight is not None and weight.dim() == 2}
+    return _found(_of_shapes(shapes, skeleton, scheme_of))
+
+
+def declared_layers(checkpoint: Checkpoint, skeleton: Skeleton, quantization: Quantization) -> Found:
+    """Those that the quantization config names."""
+
+    def declared(name: str) -> Scheme | Refused | None:
         try:
-            if rounding:
-                layer = _rounded(checkpoint, module, shapes.get(module), rounding)
-            elif shapes:
-                scheme = required_quantization(checkpoint).declared(module)
-                layer = Layer(*shapes[module], scheme) if scheme else None
-            else:
-                layer = _stored(checkpoint, module)
-            if layer:
-                _refuse_experts(module)
-                found[module] = layer
+            return quantization.declared(name)
         except InvalidValue as error:
-            found[module] = str(error)
+            return Refused(str(error))
+
+    def scheme_of(names: Sequence[str]) -> Scheme | None:
+        """The config may use any of the names, so the one that it singles out counts."""
+        if checkpoint.config.has("text_config"):
+            names = [*names, *(name.replace("model.layers", "model.language_model.layers") for name in names)]
+        scheme = next((scheme for scheme in map(declared, names) if scheme != usual), usual)
+        if isinstance(scheme, Refused):
+            raise InvalidValue(scheme.reason)
+        return scheme
+
+    usual = declared("?")
+    if skeleton.failure:
+        return _found(_listed(checkpoint, skeleton, scheme_of))
+    head = ["lm_head"] if matrix_shape(getattr(skeleton.model, "lm_head", nn.Identity())) else []
+    return _found(_built(skeleton, [names[0] for names in roundable(skeleton.model)] + head, scheme_of))
+
+
+def _found(readers: _Readers) -> Found:
+    found: Found = {}
+    for name, read in readers:
+        try:
+            if layer := read():
+                found[name] = layer
+        except InvalidValue as error:
+            found[name] = Refused(str(error))
     return found
 
 
-def _refuse_experts(module: str) -> None:
-    if EXPERTS.search(module):
-        raise InvalidValue(EXPERTS_REASON)
+def _built(skeleton: Skeleton, modules: list[str], scheme_of: _SchemeOf) -> _Readers:
+    def read(name: str) -> Layer | ExpertLayers | None:
+        module, names = skeleton.model.get_submodule(name), [skeleton.renaming.stored(name), name]
+        if not holds_experts(module):
+            scheme, shape = scheme_of(names), matrix_shape(module)
+            return Layer(*shape, scheme, module.bias is not None, scheme.scale_type) if scheme and shape else None
+        roles = ("up", "down", "gate") if getattr(module, "has_gate", True) else ("up", "down")
+        schemes = {role: scheme_of([f"{n}.0.{skeleton.renaming.stored_role(role)}" for n in names]) for role in roles}
+        if not any(schemes.values()):
+            return None
+        if not all(schemes.values()):
+            raise InvalidValue("experts of which only some layers are packed are not served")
+        mixture = read_mixture(module)
+        layers = [Layer(*mixture.shapes[role], s, mixture.biased, s.scale_type) for role, s in schemes.items() if s]
+        return ExpertLayers(mixture, top_k(skeleton.model, name), frozenset(layers))
+
+    return ((name, partial(read, name)) for name in modules)
 
 
-def _rounded(checkpoint: Checkpoint, module: str, shape: tuple[int, ...] | None, scheme: Scheme) -> Layer | None:
-    _refuse_experts(module)
-    if shape is None:
-        shape = getattr(checkpoint.modules[module].get("weight"), "shape", ())
-    if len(shape) != 2 or USUALLY_DENSE.search(module):
-        return None
-    if checkpoint.text_config.word("model_type") == "gpt2":
-        raise InvalidValue("GPT-2's layers are Conv1D, and only nn.Linear is replaced")
-    return Layer(shape[0], shape[1], scheme)
+def _listed(checkpoint: Checkpoint, skeleton: Skeleton, scheme_of: _SchemeOf) -> _Readers:
+    try:
+        shapes = linear_layers(checkpoint.text_config, checkpoint.config.has("text_config"))
+    except InvalidValue as error:
+        raise InvalidValue(f"{skeleton.failure}; {error}") from None
+    return _of_shapes(shapes, skeleton, scheme_of)
 
 
-def _stored(checkpoint: Checkpoint, module: str) -> Layer | None:
-    tensors = checkpoint.modules[module]
-    if not holds_quantized(tensors):
-        return None
-    _refuse_experts(module)
-    if SAVED_LAYOUT in tensors:
-        layout = saved_layout(tensors[SAVED_LAYOUT])
-        return Layer(layout.n, layout.k, Scheme("tunegen", layout.format, layout.group_size, layout.zero_point))
-    scheme, unpacked = read_layer(unpack, tensors, required_quantization(checkpoint), module)
-    return Layer(unpacked.n, unpacked.k, scheme)
+def _of_shapes(shapes: Mapping[str, Sequence[int]], skeleton: Skeleton, scheme_of: _SchemeOf) -> _Readers:
+    def read(module: str) -> Layer | None:
+        if (scheme := scheme_of([module])) and experts_of(module):
+            raise _unplanned_experts(skeleton)
+        return Layer(shapes[module][0], shapes[module][1], scheme) if scheme else None
+
+    return ((module, partial(read, module)) for module in shapes)
+
+
+def _unplanned_experts(skeleton: Skeleton) -> InvalidValue:
+    return InvalidValue(f"a mixture of experts computes what its model's code says, but {skeleton.failure}")

@@ -1,55 +1,124 @@
-"""`quantize_model`: round a dense model's linear layers to 4 bits."""
+"""`quantize_model`: round a dense model's linear layers and experts."""
 
-from collections import Counter
-from typing import TypeVar
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from tunegen.checkpoints.architectures import USUALLY_DENSE
+from tunegen.checkpoints.mixtures import Mixture, holds_experts, read_mixture
+from tunegen.checkpoints.roundable import is_transposed, matrix_shape, read_skip, roundable
 from tunegen.errors import InvalidValue
-from tunegen.models.layer import Linear
+from tunegen.models.replacing import assemble, install
+from tunegen.weights.formats import Layout
 from tunegen.weights.rounding import quantize
+from tunegen.weights.weight import Weight
 
 Model = TypeVar("Model", bound=nn.Module)
 
-# These pass their layers' weights to fused kernels instead of calling the layers.
-_READ_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
-
 
 def quantize_model(
-    model: Model, format: str = "int4", group_size: int | None = None, zero_point: bool = False
+    model: Model,
+    format: str = "int4",
+    group_size: int | None = None,
+    zero_point: bool = False,
+    *,
+    skip: Sequence[str] = (),
 ) -> Model:
-    """Replace `model`'s `nn.Linear` layers with `Linear`, in place, and return it. The options are `quantize`'s.
+    """Replace `model`'s linear layers with `Linear` and its experts with `Experts`, in place, and return it.
 
-    The output head, routers, vision towers and layers tied to another module's weight stay dense.
+    The options are `quantize`'s. The modules that `skip` names stay dense, as do the output head, routers, vision
+    towers and layers tied to another module's weight. A refusal leaves the model as it was.
     """
     if not isinstance(model, nn.Module):
         raise InvalidValue(f"quantize_model takes a torch module, not {type(model).__name__}")
-    places = _places(model)
-    if not places:
-        hint = "for a subclass or a single layer, use Linear(quantize(layer.weight), layer.bias)"
-        raise InvalidValue(f"the {type(model).__name__} has no nn.Linear inside it to quantize; {hint}")
-    for names in places:  # first, so that a bad layer leaves the model as it was
-        weight = model.get_parameter(f"{names[0]}.weight")
-        if weight.is_meta or not weight.isfinite().all():
-            raise InvalidValue(f"{names[0]} cannot be quantized: its weight has no data, or holds NaN or infinity")
-    for names in places:  # by name, so that each dense layer is freed as it goes
-        dense = model.get_submodule(names[0])
-        assert isinstance(dense, nn.Linear)
-        layer = Linear(quantize(dense.weight, format, group_size, zero_point), dense.bias).train(dense.training)
-        for name in names:
-            model.set_submodule(name, layer)
+    rounding = Rounding(model, rounded_layout(format, group_size, zero_point), read_skip(skip))
+    rounding.check_values()
+    for name in rounding.places:  # by name, so that each dense layer is freed as it goes
+        rounding.install(name)
+    if "transformers.modeling_utils" in sys.modules:
+        from tunegen.models.quantizer import TunegenConfig, make_savable
+
+        make_savable(model, TunegenConfig(format, group_size, zero_point, skip=skip))
     return model
 
 
-def _places(model: nn.Module) -> list[list[str]]:
-    """The names of each layer to replace. One that is used twice has two."""
-    owners = Counter(id(weight) for module in model.modules() for weight in module.parameters(recurse=False))
-    places: dict[int, list[str]] = {}
-    for name, module in model.named_modules(remove_duplicate=False):
-        # A subclass, or a weight that a hook computes, may do more than multiply.
-        if name and type(module) is nn.Linear and owners[id(module.weight)] == 1:
-            parent = model.get_submodule(name.rpartition(".")[0])
-            if not USUALLY_DENSE.search(name) and not isinstance(parent, _READ_WEIGHTS):
-                places.setdefault(id(module), []).append(name)
-    return list(places.values())
+def rounded_layout(format: str, group_size: int | None, zero_point: bool) -> Layout:
+    """The options as `quantize` reads them."""
+    return quantize(torch.zeros(1, 1, device="cpu"), format, group_size, zero_point).layout
+
+
+class Rounding:
+    """A model's modules on their way from dense to packed. Their parameters may come one at a time, as they load."""
+
+    def __init__(self, model: nn.Module, layout: Layout, skip: Sequence[str]) -> None:
+        self._model, self._layout = model, layout
+        self.places = {names[0]: names for names in roundable(model, skip)}
+        if not self.places:
+            hint = "for a single layer, use Linear(quantize(layer.weight), layer.bias)"
+            raise InvalidValue(f"the {type(model).__name__} has no nn.Linear inside it to quantize; {hint}")
+        self._mixtures = {name: self._examined(name) for name in self.places}
+        self._parts: dict[str, dict[str, Any]] = {name: {} for name in self.places}
+
+    @property
+    def bytes_per_value(self) -> float:
+        usual = replace(self._layout, n=1024, k=4096)
+        return sum(spec.nbytes for spec in usual.tensors(reordered=False).values()) / (usual.n * usual.k)
+
+    def check_values(self) -> None:
+        """If a weight's extremes can be rounded, all of it can."""
+        for name in self.places:
+            with _naming(name):
+                for weight in (each for each in self._model.get_submodule(name).parameters() if each.dim() > 1):
+                    self._rounded(torch.stack(torch.aminmax(weight.detach()))[None])
+
+    def take(self, name: str, parameter: str, values: Tensor) -> None:
+        """Round one of a module's parameters, or keep it if it is a bias."""
+        mixture, values = self._mixtures[name], values.detach()
+        with _naming(name):
+            if mixture:
+                self._parts[name] |= self._expert_parts(mixture, parameter, values)
+            elif parameter == "weight":
+                dense = values.T if is_transposed(self._model.get_submodule(name)) else values
+                self._parts[name]["weight"] = self._rounded(dense)
+            else:
+                self._parts[name][parameter] = values
+
+    def install(self, name: str) -> None:
+        dense, mixture = self._model.get_submodule(name), self._mixtures[name]
+        for parameter, values in dense.named_parameters():
+            self.take(name, parameter, values)
+        dtype = getattr(dense, "down_proj" if mixture else "weight").dtype
+        install(self._model, self.places[name], assemble(self._parts.pop(name), mixture).to(dtype), mixture)
+
+    def _examined(self, name: str) -> Mixture | None:
+        """Whatever can be refused without a look at the values."""
+        module = self._model.get_submodule(name)
+        with _naming(name):
+            mixture = read_mixture(module) if holds_experts(module) else None
+            for n, k in mixture.shapes.values() if mixture else filter(None, [matrix_shape(module)]):
+                replace(self._layout, n=n, k=k)  # a layout checks its size
+            if mixture:
+                mixture.problem(self._layout.format)
+        return mixture
+
+    def _expert_parts(self, mixture: Mixture, parameter: str, values: Tensor) -> dict[str, Any]:
+        role, _, bias = parameter.partition("_proj")
+        if bias:
+            return {f"{part}_bias": values[:, rows] for part, rows in mixture.rows(role).items()}
+        stack = values.mT if mixture.transposed else values
+        return {part: [self._rounded(each[rows]) for each in stack] for part, rows in mixture.rows(role).items()}
+
+    def _rounded(self, dense: Tensor) -> Weight:
+        return quantize(dense, self._layout.format, self._layout.group_size, self._layout.zero_point)
+
+
+@contextmanager
+def _naming(module: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidValue as error:
+        raise InvalidValue(f"{module} cannot be quantized: {error}. To leave it dense, name it in skip") from None

@@ -8,10 +8,9 @@ from torch import Tensor, nn
 
 from tunegen.errors import InvalidValue
 from tunegen.models.layer_weight import LayerWeight
-from tunegen.ops import get_op
 from tunegen.problems import Problem
 from tunegen.runtime.binding import describe
-from tunegen.runtime.linear import linear_of_tensors
+from tunegen.runtime.linear import linear_of_tensors, linear_problem
 from tunegen.weights.formats import TENSOR_NAMES
 from tunegen.weights.weight import SAVED_LAYOUT, Weight, from_state, read_layout, restore, synchronize
 
@@ -60,9 +59,8 @@ class Linear(nn.Linear):
 
     def problems(self, dtype: torch.dtype | str) -> list[Problem]:
         """What a call with one row of this 16-bit type poses, with its variants."""
-        layout = read_layout(self._layout)
-        variants = {"bias": self.bias is not None, "reordered": self._buffers["order"] is not None}
-        return [get_op(layout.kind.op).problem(m=1, dtype=dtype, **vars(layout), **variants)]
+        reordered = self._buffers["order"] is not None
+        return [linear_problem(read_layout(self._layout), 1, dtype, self.bias is not None, reordered)]
 
     def extra_repr(self) -> str:
         layout = read_layout(self._layout)

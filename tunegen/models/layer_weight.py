@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partialmethod
 from typing import Any
 
 import torch
@@ -40,14 +41,15 @@ class LayerWeight(Weight):
             return getattr(torch.empty((), dtype=self.dtype, device=self.device).expand(self.shape), name)
         return getattr(self._dense(), name)
 
-    def __matmul__(self, other: Tensor) -> Tensor:
-        return self._dense() @ other
+    def _operator(self, name: str, *others: Any) -> Tensor:
+        return getattr(self._dense(), name)(*others)
 
-    def __mul__(self, other: Tensor | float) -> Tensor:
-        return self._dense() * other
-
-    def __getitem__(self, index: Any) -> Tensor:
-        return self._dense()[index]
+    __add__ = __radd__ = partialmethod(_operator, "add")
+    __mul__ = __rmul__ = partialmethod(_operator, "mul")
+    __sub__ = partialmethod(_operator, "sub")
+    __truediv__ = partialmethod(_operator, "div")
+    __matmul__ = partialmethod(_operator, "matmul")
+    __getitem__ = partialmethod(_operator, "__getitem__")
 
     @classmethod
     def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
