@@ -51,7 +51,7 @@ template <int TILE> __global__ void copy_tiles(const bfloat16_t* x, bfloat16_t* 
 @pytest.fixture
 def folder(tmp_path):
     with loaded():
-        yield shutil.copytree(SOFTMAX, tmp_path / "my kernels")
+        yield shutil.copytree(SOFTMAX, tmp_path / "my kernels é")
 
 
 def binary(folder, **knobs):
@@ -128,6 +128,13 @@ def test_winners_go_stale_with_device_code_and_headers_but_not_with_host_code(fo
     assert binary(folder).cubin != before.cubin
     assert match_after("own.h", "ONE = 2", "ONE = 1") == "exact"
     assert match_after(SOURCE, "step = 16", "step = 8") == "stale"
+
+
+def test_what_nvcc_gives_a_file_needs_no_include(folder):
+    edit(folder / SOURCE, "#include <cstdint>", "#include <torch/extension.h>")
+    edit(folder / SOURCE, "top = -INFINITY", "top = std::numeric_limits<float>::lowest()")
+    edit(folder / SOURCE, "const int loads_in_row", '__asm__ __volatile__(""); const uint loads_in_row')
+    assert binary(folder).cubin
 
 
 def test_the_file_may_lie_elsewhere_and_be_saved_on_windows(folder):

@@ -10,13 +10,20 @@ from tunegen.kernels.launch import Number, PerRows
 
 # From the loosest to the tightest.
 _CHOICE, _OR, _AND, _COMPARISON, _SUM, _PRODUCT, _ATOM = range(7)
-_OPERATORS = {
+_OPERATORS: dict[type, tuple[str, int]] = {
     ast.Or: ("||", _OR),
     ast.And: ("&&", _AND),
-    **{ast.Eq: ("==", _COMPARISON), ast.NotEq: ("!=", _COMPARISON), ast.Lt: ("<", _COMPARISON)},
-    **{ast.LtE: ("<=", _COMPARISON), ast.Gt: (">", _COMPARISON), ast.GtE: (">=", _COMPARISON)},
-    **{ast.Add: ("+", _SUM), ast.Sub: ("-", _SUM)},
-    **{ast.Mult: ("*", _PRODUCT), ast.FloorDiv: ("/", _PRODUCT), ast.Mod: ("%", _PRODUCT)},
+    ast.Eq: ("==", _COMPARISON),
+    ast.NotEq: ("!=", _COMPARISON),
+    ast.Lt: ("<", _COMPARISON),
+    ast.LtE: ("<=", _COMPARISON),
+    ast.Gt: (">", _COMPARISON),
+    ast.GtE: (">=", _COMPARISON),
+    ast.Add: ("+", _SUM),
+    ast.Sub: ("-", _SUM),
+    ast.Mult: ("*", _PRODUCT),
+    ast.FloorDiv: ("/", _PRODUCT),
+    ast.Mod: ("%", _PRODUCT),
 }
 
 

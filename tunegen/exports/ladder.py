@@ -18,6 +18,7 @@ from tunegen.kernels.cuda_files.family import CudaFamily
 from tunegen.kernels.family import Kernel
 from tunegen.kernels.gpus import Gpu
 from tunegen.kernels.launch import ROWS, Pass, TensorMap
+from tunegen.kernels.space import Config
 from tunegen.problems import Problem, Size
 
 _ALWAYS, _NEVER = constant(True), constant(False)
@@ -70,7 +71,7 @@ class _Call:
     values: dict[str, Any]
 
     @classmethod
-    def of(cls, family: CudaFamily, problem: Problem, gpu: Gpu, config: Any) -> "_Call":
+    def of(cls, family: CudaFamily, problem: Problem, gpu: Gpu, config: Config) -> "_Call":
         kernel = family.render(problem, gpu, config)
         if any(isinstance(arg, TensorMap) for each in kernel.launch.passes for arg in each.args):
             raise InvalidValue(f"{family.name} takes a tensor map, which a ladder cannot make; use --format cpp")
@@ -87,7 +88,7 @@ class _Call:
         try:
             statements = self._statements(self._variables(free))
         except Untranslatable:
-            statements = self._statements(None)
+            statements = self._statements({})
         return _Rung(joined(ast.And, [self._test(name) for name in (*sizes, *varying)]), note, statements)
 
     def default_rung(self, varying: list[str]) -> _Rung | None:
@@ -119,21 +120,22 @@ class _Call:
     def _test(self, name: str) -> Cpp:
         value, op = getattr(self.problem, name), self.problem.op
         if name == ROWS and op.buckets:
-            below = [top for top in op.buckets if top < value]
-            tests = [f"m > {top}" for top in below[-1:]] + [f"m <= {value}"] * (value != op.buckets[-1])
-            return joined(ast.And, [Cpp(test) for test in tests])
+            bucket = op.buckets.index(value)
+            above = Cpp(f"m > {op.buckets[bucket - 1]}") if bucket else _ALWAYS
+            below = Cpp(f"m <= {value}") if value != op.buckets[-1] else _ALWAYS
+            return joined(ast.And, [above, below])
         if isinstance(value, bool):
             return Cpp(name if value else f"!{name}")
-        return Cpp(
-            f"{name} == std::string_view({json.dumps(value)})" if isinstance(value, str) else f"{name} == {value}"
-        )
+        if isinstance(value, str):
+            return Cpp(f"{name} == std::string_view({json.dumps(value)})")
+        return Cpp(f"{name} == {value}")
 
-    def _statements(self, variables: dict[str, str] | None) -> list[str]:
+    def _statements(self, variables: dict[str, str]) -> list[str]:
         launch = self.kernel.launch
         return [
             *(f"// {name} must hold {constant(size).text} bytes." for name, size in launch.temporaries.items()),
             *(f"cudaMemsetAsync({name}, 0, {constant(size).text}, stream);" for name, size in launch.zeroed.items()),
-            *self._launches(list(launch.passes), self.values, variables or {}),
+            *self._launches(list(launch.passes), self.values, variables),
         ]
 
     def _launches(self, passes: list[Pass], values: dict[str, Any], variables: dict[str, str]) -> list[str]:
@@ -156,11 +158,11 @@ def _launch(described: DescribedPass, launched: Pass, values: dict[str, Any], va
     lines = []
     if shared != "0":
         lines.append(f"cudaFuncSetAttribute({entry}, cudaFuncAttributeMaxDynamicSharedMemorySize, {shared});")
-    attributes = {
-        "ClusterDimension": f"clusterDim = {{{launched.cluster}, 1, 1}}" * (launched.cluster > 1),
-        "ProgrammaticStreamSerialization": "programmaticStreamSerializationAllowed = 1" * launched.dependent,
-    }
-    attributes = {name: setting for name, setting in attributes.items() if setting}
+    attributes = {}
+    if launched.cluster > 1:
+        attributes["ClusterDimension"] = f"clusterDim = {{{launched.cluster}, 1, 1}}"
+    if launched.dependent:
+        attributes["ProgrammaticStreamSerialization"] = "programmaticStreamSerializationAllowed = 1"
     grid, block = dim3(described.grid), dim3(described.threads)
     if not attributes:
         return [*lines, f"{entry}<<<{grid}, {block}, {shared}, stream>>>({args});"]
@@ -201,7 +203,7 @@ def _heading(calls: list[_Call], varying: list[str]) -> list[str]:
     sentences = [
         f"{' '.join([first.family.name, *fixed])} on {first.gpu.name}, exported by tunegen.",
         f"It needs <stdexcept>, and in scope: {', '.join(scope)}.",
-        f"It was built with {' '.join(build)}" * bool(build),
+        f"It was built with {' '.join(build)}" if build else "",
     ]
     # A GPU's name comes from a table. As ASCII without backslashes, it cannot end the comment or carry it on.
     plain = (re.sub(r"[^ -~]|[\\?]", " ", sentence) for sentence in sentences)

@@ -1,5 +1,6 @@
 """From the log of a failed compile to a message that opens with the first error, at the author's own line."""
 
+import os
 import re
 
 from tunegen.kernels.headers import advice_for
@@ -23,7 +24,7 @@ def errors_of(log: str) -> str:
 
 def with_source_lines(log: str, ptx: str) -> str:
     """The assembler counts lines of PTX. Compiled with -lineinfo, the PTX says where each came from."""
-    files = dict(re.findall(r'^\s*\.file\s+(\d+) "(.*)"', ptx, re.MULTILINE))
+    files = {number: _unescaped(name) for number, name in re.findall(r'(?m)^\s*\.file\s+(\d+) "(.*)"', ptx)}
     lines = ptx.splitlines()
 
     def place(error: re.Match[str]) -> str:
@@ -31,3 +32,8 @@ def with_source_lines(log: str, ptx: str) -> str:
         return f"{files[before[-1][0]]}({before[-1][1]}): error:" if before else error[0]
 
     return PTX_PLACE.sub(place, log)
+
+
+def _unescaped(name: str) -> str:
+    """PTX spells the bytes of a name that are not ASCII in octal."""
+    return os.fsdecode(name.encode().decode("unicode_escape").encode("latin-1"))

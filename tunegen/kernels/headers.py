@@ -29,6 +29,14 @@ _FOR_THE_HOST = re.compile(
     r"|(Python|unistd|time|getopt)\.h|atomic|chrono|ctime|deque|exception|filesystem|fstream|iomanip|iostream|list|map"
     r"|memory|mutex|ostream|random|set|sstream|stdexcept|string|string_view|thread|unordered_map|unordered_set|vector"
 )
+# Under nvcc, a file often gets these names of `std` from a host header that it includes for another reason.
+_DECLARED_IN = {
+    "array": r"array",
+    "cmath": r"is(nan|inf|finite)|(exp|log)(2|10)|expm1|log1p|round|trunc|fma",
+    "limits": r"numeric_limits",
+    "type_traits": r"is_\w+|conditional\w*|enable_if\w*|decay\w*|remove_\w+|integral_constant",
+    "utility": r"pair|make_pair|swap|move|forward",
+}
 
 
 class Header(NamedTuple):
@@ -105,6 +113,12 @@ def library_version() -> str:
     names = ("cuda_runtime_api.h", "cuda/std/__cccl/version.h")
     files = [Path(__file__).with_name("prelude.cuh"), *(folder / name for folder in cuda_folders() for name in names)]
     return _digest("".join(read_text(path, MOST_HEADER_BYTES) for path in files if path.exists()))
+
+
+def implied_includes(code: str) -> str:
+    """A line for each standard header that `code` uses, whether or not it includes it."""
+    used = (header for header, names in _DECLARED_IN.items() if re.search(rf"(?<!cuda::)\bstd::({names})\b", code))
+    return "".join(f"#include <{header}>\n" for header in used)
 
 
 def advice_for(header: str) -> str:

@@ -11,6 +11,12 @@ using uint32_t = unsigned;
 using uint64_t = unsigned long long;
 using intptr_t = int64_t;
 using uintptr_t = uint64_t;
+using ushort = unsigned short;
+using uint = unsigned;
+using ulong = unsigned long;
+
+#define __asm__ asm
+#define __volatile__ volatile
 
 #if __has_include(<cuda/std/cstdint>)
 #include <cuda/std/cstdint>  // for INT32_MAX and the like

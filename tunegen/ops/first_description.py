@@ -31,8 +31,7 @@ def first_description(name: str, class_name: str, folder: Path, source: Path, ke
     """The text of each file, by name."""
     text = read_source(source)
     signature = _chosen(kernels_of(text), kernel, source)
-    types = {each.name: _known_values(signature, each, r"[\w:]+") for each in _type_parameters(signature)}
-    types = {name: next((value for value in values if value != name), "float") for name, values in types.items()}
+    types = _types(signature)
     parameters = [each._replace(type=types.get(each.type, each.type)) for each in signature.parameters]
     tensors = [each for each in parameters if each.is_pointer]
     if not tensors:
@@ -41,13 +40,7 @@ def first_description(name: str, class_name: str, folder: Path, source: Path, ke
     sizes = {each.name: _field_name(each.name) for each in parameters if each not in tensors and each not in scalars}
     fields = list(dict.fromkeys(sizes.values())) or ["n"]
 
-    knobs, arguments = {}, []
-    for each in signature.template_parameters:
-        arguments.append(types.get(each.name) or _knob_name(each.name, fields))
-        if each.type == "bool":
-            knobs[arguments[-1]] = _known_values(signature, each, "true|false") or ["false", "true"]
-        elif each.name not in types:
-            knobs[arguments[-1]] = _known_values(signature, each, _NUMBER) or _GUESSED_VALUES
+    knobs, arguments = _template_knobs(signature, types, fields)
     macros = re.findall(rf"(?m)^\s*#\s*define\s+([A-Z][A-Z0-9_]*)[ \t]+({_NUMBER})[ \t]*(?://.*)?$", text)
     defines = {macro: [value] for macro, value in macros if macro not in knobs and macro.lower() not in fields}
     knobs = knobs | defines or {"THREADS": _GUESSED_VALUES}
@@ -106,8 +99,28 @@ def _chosen(kernels: list[Signature], wanted: str | None, source: Path) -> Signa
     return matching[0]
 
 
-def _type_parameters(signature: Signature) -> list[Parameter]:
-    return [each for each in signature.template_parameters if each.type in ("typename", "class")]
+def _types(signature: Signature) -> dict[str, str]:
+    """A type for each of the template's parameters that is one."""
+    types = {}
+    for each in signature.template_parameters:
+        if each.type in ("typename", "class"):
+            known = [value for value in _known_values(signature, each, r"[\w:]+") if value != each.name]
+            types[each.name] = known[0] if known else "float"
+    return types
+
+
+def _template_knobs(
+    signature: Signature, types: dict[str, str], fields: list[str]
+) -> tuple[dict[str, list[str]], list[str]]:
+    """The values of a knob for each of the other parameters, and the template's arguments."""
+    knobs, arguments = {}, []
+    for each in signature.template_parameters:
+        arguments.append(argument := types.get(each.name) or _knob_name(each.name, fields))
+        if each.type == "bool":
+            knobs[argument] = _known_values(signature, each, "true|false") or ["false", "true"]
+        elif each.name not in types:
+            knobs[argument] = _known_values(signature, each, _NUMBER) or _GUESSED_VALUES
+    return knobs, arguments
 
 
 def _known_values(signature: Signature, parameter: Parameter, pattern: str) -> list[str]:

@@ -1,5 +1,6 @@
 """Write a folder that works as it is, for an author to change."""
 
+import re
 from contextlib import ExitStack
 from pathlib import Path
 from string import Template
@@ -13,6 +14,7 @@ from tunegen.ops.first_description import first_description
 from tunegen.ops.op_file import NAME
 
 _STARTER = Path(__file__).with_name("starter")
+_OTHER_FAMILY = re.compile(r'"(\w+)\.cu\.j2"')
 
 
 def new_folder(
@@ -59,9 +61,18 @@ def _copy(original: str, name: str) -> dict[str, str]:
     """With every part, since some are chosen by a computed name. So a later release cannot change the copy."""
     if original not in families():
         raise InvalidValue(f"there is no family {original!r}; the families are {', '.join(families())}")
-    parts = {path.relative_to(TEMPLATES).as_posix(): path for path in sorted(TEMPLATES.glob("parts/**/*.j2"))}
-    own = {f"{name}.toml": SEARCH_SPACES / f"{original}.toml", f"{name}.cu.j2": families()[original].template_path}
-    return {file: read_source(path) for file, path in (own | parts).items()}
+    parts = {path.relative_to(TEMPLATES).as_posix(): read_source(path) for path in TEMPLATES.glob("parts/**/*.j2")}
+    space = read_source(SEARCH_SPACES / f"{original}.toml")
+    return {f"{name}.toml": space, **_templates(original, f"{name}.cu.j2"), **dict(sorted(parts.items()))}
+
+
+def _templates(family: str, file: str) -> dict[str, str]:
+    """A family's template, and those of others that it includes. They go into parts/, where they are no families."""
+    text = read_source(TEMPLATES / f"{family}.cu.j2")
+    copies = {file: _OTHER_FAMILY.sub(r'"parts/\1.cu.j2"', text)}
+    for other in _OTHER_FAMILY.findall(text):
+        copies |= _templates(other, f"parts/{other}.cu.j2")
+    return copies
 
 
 def _write_all_or_none(texts: dict[Path, str]) -> None:

@@ -98,13 +98,10 @@ class _Reader:
             self._refuse("launch", f"the launch needs `{missing[0]}`")
         if not (kernel := _KERNEL.fullmatch(str(table["kernel"]).strip())):
             self._refuse("kernel", 'name the kernel as C++ does, as in kernel = "gemv<BLOCK_M, 4>"')
-        return DescribedPass(
-            kernel[1],
-            kernel[2] or "",
-            self._place("kernel", table["kernel"]),
-            *(self._expressions(key, table[key]) for key in ("args", "grid", "threads")),
-            *(self._expression(key, table.get(key, default)) for key, default in _DEFAULTS_OF_A_LAUNCH.items()),
-        )
+        args, grid, threads = (self._expressions(key, table[key]) for key in ("args", "grid", "threads"))
+        options = {key: self._expression(key, table.get(key, value)) for key, value in _DEFAULTS_OF_A_LAUNCH.items()}
+        place = self._place("kernel", table["kernel"])
+        return DescribedPass(kernel[1], kernel[2] or "", place, args, grid, threads, **options)
 
     def _defines(self) -> dict[str, Expression]:
         names = self.given.get("defines", [])

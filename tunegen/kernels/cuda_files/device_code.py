@@ -82,7 +82,7 @@ def _is_root(declaration: Declaration) -> bool:
 
 def _words_reached(declarations: list[Declaration], texts: tuple[str, ...], kernels: tuple[str, ...]) -> set[str]:
     """From the kernels, types and variables, through the functions and macros that they name."""
-    leads_to = defaultdict(list)
+    leads_to: dict[str, list[str]] = defaultdict(list)
     for each in declarations:
         for name in each.function_names:
             leads_to[name] += each.tokens

@@ -16,7 +16,7 @@ from tunegen.kernels.cuda_files.description import DescribedPass, Description
 from tunegen.kernels.cuda_files.expressions import BUILT_IN_NAMES, Expression
 from tunegen.kernels.family import Family, Marker, Rendered, require_of_gpu
 from tunegen.kernels.gpus import Gpu
-from tunegen.kernels.headers import PRELUDE
+from tunegen.kernels.headers import PRELUDE, implied_includes
 from tunegen.kernels.launch import ROWS, Argument, Launch, Number, Pass, PerRows, TensorMap
 from tunegen.problems import Problem
 
@@ -38,9 +38,8 @@ class CudaFamily(Family):
     def entry(self, described: DescribedPass, names: dict[str, Any]) -> str:
         """The author's instantiation, such as `gemv<8, 512>`."""
         values = {name: as_cpp(each.value(names)) for name, each in self.description.template_values.items()}
-        return described.function + re.sub(
-            r"\w+", lambda word: values.get(word[0], word[0]), described.template_arguments
-        )
+        arguments = re.sub(r"\w+", lambda word: values.get(word[0], word[0]), described.template_arguments)
+        return described.function + arguments
 
     def defines(self, names: dict[str, Any]) -> dict[str, str]:
         return {name: as_cpp(each.value(names)) for name, each in self.description.defines.items()}
@@ -74,36 +73,34 @@ class CudaFamily(Family):
         passes = self._stated_passes(names)
         temporaries = {name: _bytes(size, names) for name, size in self.description.temporaries.items()}
         launch = templating.make_launch(passes, temporaries, problem)
-        defines = self.defines(names)
-        code, options = self._device_code(defines)
-        if mark:
-            code = self._marked(code, mark)
-        texts = [code, *(header.text for header in options.included.headers.values())]
-        constants = {
-            name for name in defines for text in texts if name in text and device_code.declares_constant(text, name)
-        }
+        code, macros, options = self._device_code(self.defines(names))
         lines = [
             f"#include <{PRELUDE}>",
-            *(f"#define {name} {value}" for name, value in defines.items() if name not in constants),
+            *implied_includes(code).splitlines(),
+            *(f"#define {name} {value}" for name, value in macros.items()),
             _line_directive(f"{self.description.source_path}:1"),
-            code.rstrip(),
-            *(line for pair in zip(self.description.passes, passes, strict=True) for line in _checks(*pair, launch)),
+            (self._marked(code, mark) if mark else code).rstrip(),
         ]
+        for described, launched in zip(self.description.passes, passes, strict=True):
+            lines += _checks(described, launched, launch)
         entries = tuple(dict.fromkeys(each.entry for each in passes))
         return "\n".join(lines) + "\n", launch, dataclasses.replace(options, cpp_names=entries)
 
-    def _device_code(self, defines: dict[str, str]) -> tuple[str, CompileOptions]:
-        """The file comes first, so that what only its host code includes is no part of the kernel."""
-        described = "".join(each.function + each.template_arguments + " " for each in self.description.passes)
-        roots = tuple(re.findall(r"\w+", " ".join([described, *defines.values(), *self.options.flags])))
+    def _device_code(self, defines: dict[str, str]) -> tuple[str, dict[str, str], CompileOptions]:
+        """The file's, the defines that are not its constants, and options that hold its headers' device code."""
+        kernels = [each.function + each.template_arguments for each in self.description.passes]
+        roots = tuple(re.findall(r"\w+", " ".join([*kernels, *defines.values(), *self.options.flags])))
+        # The file comes first, so that what only its host code includes is no part of the kernel.
         (code,) = device_code.without_host_code((self.description.source,), roots)
-        options = self.options.with_headers(code)
+        options = self.options.with_headers(implied_includes(code) + code)
         own = {path: header.text for path, header in options.included.headers.items() if self._is_own(Path(path))}
-        texts = device_code.without_host_code((code, *own.values()), roots)
-        code, *headers = (device_code.with_constants(text, defines) for text in (code, *texts[1:]))
-        return code, dataclasses.replace(
-            options, included=options.included.with_texts(dict(zip(own, headers, strict=True)))
-        )
+        _, *headers = device_code.without_host_code((code, *own.values()), roots)
+
+        whole = "\n".join([code, *headers])
+        macros = {name: value for name, value in defines.items() if not device_code.declares_constant(whole, name)}
+        code, *headers = (device_code.with_constants(text, defines) for text in (code, *headers))
+        included = options.included.with_texts(dict(zip(own, headers, strict=True)))
+        return code, macros, dataclasses.replace(options, included=included)
 
     def _is_own(self, header: Path) -> bool:
         """A library in one of the `include` folders is compiled as it is."""
@@ -163,8 +160,11 @@ def _kinds(arg: Argument, launch: Launch) -> tuple[str, list[str]]:
     if isinstance(arg, TensorMap):
         return "a tensor map", ["Struct"]
     if isinstance(arg, Number) and arg.dtype == "int64":
-        is_small = isinstance(arg.value, PerRows) or abs(arg.value) < 2**31
-        return "a whole number", ["Int64", *["Int32"] * is_small, *["Pointer"] * (arg.value == 0)]
+        if arg.value == 0:
+            return "a whole number", ["Int32", "Int64", "Pointer"]
+        if isinstance(arg.value, PerRows) or abs(arg.value) < 2**31:
+            return "a whole number", ["Int32", "Int64"]
+        return "a 64-bit number", ["Int64"]
     if dtype := arg.dtype if isinstance(arg, Number) else launch.scalars.get(arg):
         return dtype, [dtype.removeprefix("u").title()]
     return "a pointer", ["Pointer", "Int64"]
