@@ -13,6 +13,7 @@ from tunegen.weights.joining import concat
 GPTQ = {"quant_method": "gptq", "bits": 8, "group_size": 128, "sym": True}
 BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 CHANNELS = compressed("float-quantized", num_bits=8, type="float", strategy="channel")
+every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
 def filled(shape, word):
@@ -27,15 +28,25 @@ def dense(config, **tensors):
     return tunegen.load_weight(tensors, config).dequantize()
 
 
-def test_layers_packed_by_the_real_libraries_are_exact():
+def golden_layers():
     paths = sorted(shared_folder("golden-8bit").glob("*.safetensors"))
     assert paths
     for path in paths:
         tensors = {key.rpartition(".")[2]: value for key, value in load_file(path).items()}
         expected = tensors.pop("expected")
-        assert dense(json.loads(path.with_suffix(".json").read_text()), **tensors).equal(expected), path.stem
+        yield path.stem, tensors, json.loads(path.with_suffix(".json").read_text()), expected
 
 
+@every_device
+def test_layers_packed_by_the_real_libraries_are_exact(device):
+    for name, tensors, config, expected in golden_layers():
+        w = tunegen.load_weight({key: tensor.to(device) for key, tensor in tensors.items()}, config)
+        assert w.dequantize().cpu().equal(expected), name
+        columns = tunegen.linear(torch.eye(16, w.shape[1], dtype=torch.bfloat16, device=device), w)
+        torch.testing.assert_close(columns.float().cpu(), expected.T[:16], rtol=2**-6, atol=0, msg=name)
+
+
+@every_device
 @pytest.mark.parametrize(
     ("settings", "zeros", "columns"),
     [
@@ -46,12 +57,12 @@ def test_layers_packed_by_the_real_libraries_are_exact():
         ({"sym": False}, -0x01010101, [0, 63.5, 64, 127.5]),
     ],
 )
-def test_gptq_zero_points_do_not_wrap(settings, zeros, columns):
+def test_gptq_zero_points_do_not_wrap(settings, zeros, columns, device):
     tensors = {"qweight": filled((32, 64), 0xFF807F00), "qzeros": filled((1, 16), zeros)}
     w = tunegen.load_weight(tensors | {"scales": torch.full((1, 64), 0.5).half()}, GPTQ | settings)
     assert w.dequantize().equal(torch.tensor(columns).repeat(64, 32))
     for m in (1, 127, 128, 2048):
-        assert (tunegen.linear(torch.ones(m, 128).half(), w) == 32 * sum(columns)).all()
+        assert (tunegen.linear(torch.ones(m, 128, device=device).half(), w.to(device)) == 32 * sum(columns)).all()
 
 
 @pytest.mark.parametrize("packed", [True, False])

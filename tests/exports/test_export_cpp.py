@@ -57,21 +57,21 @@ extern "C" int wide(int m, int with_factor) {
 """
 
 PACKER = """
-#include "kernels.hpp"
-static tunegen::w4a16::Packed packed;
-extern "C" int pack(int n, int k, const char* format, int group_size, const char* scale_type,
-                    const uint8_t* codes, const void* scales, const uint8_t* zeros, const float* global_scales) {
-  tunegen::w4a16::Problem problem;
+#include "HEADER"
+static tunegen::OP::Packed packed;
+extern "C" int pack_OP(int n, int k, const char* format, int group_size, const char* scale_type,
+                       const uint8_t* codes, const void* scales, const uint8_t* zeros, const float* global_scales) {
+  tunegen::OP::Problem problem;
   problem.n = n, problem.k = k, problem.format = format, problem.zero_point = zeros != nullptr;
   if (group_size) problem.group_size = group_size;
   if (scale_type) problem.scale_type = scale_type;
-  return tunegen::w4a16::pack(problem, {codes, scales, zeros, global_scales}, &packed);
+  return tunegen::OP::pack(problem, {codes, scales, zeros, global_scales}, &packed);
 }
 template <class T>
 bool holds(const std::vector<T>& items, const void* bytes, size_t count) {
   return items.size() * sizeof(T) == count && !std::memcmp(items.data(), bytes, count);
 }
-extern "C" int same(int which, const void* bytes, int count) {
+extern "C" int same_OP(int which, const void* bytes, int count) {
   if (which == 2) return holds(packed.row_scales, bytes, count);
   return holds(which ? packed.groups : packed.codes, bytes, count);
 }
@@ -80,7 +80,7 @@ extern "C" int same(int which, const void* bytes, int count) {
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Three exports, one of them of a user's op from a table of its own."""
+    """Four exports, one of them of a user's op from a table of its own."""
     folder = tmp_path_factory.mktemp("cpp")
     with loaded(STAGED, WIDE), pytest.MonkeyPatch.context() as patch:
         patch.setenv("TUNEGEN_CACHE", str(folder / "cache"))
@@ -89,6 +89,7 @@ def folder(tmp_path_factory):
         serve_staged_winners(folder / "table.json")
         tunegen.export(folder / "staged.hpp", op="staged", variants=[{"shifted": True}], db=db)
         tunegen.export(folder / "kernels.hpp", problems=[{"m": 1, "n": 64, "k": 128}], gpu="sm_90a", db=db)
+        tunegen.export(folder / "w8.hpp", op="w8a16", problems=[{"m": 1, "n": 64, "k": 128}], gpu="sm_90a", db=db)
         tunegen.export(folder / "wide.hpp", op="wide", problems=[{"m": 64, "n": 6}], gpu="sm_86", db=db)
     return folder
 
@@ -97,9 +98,10 @@ def folder(tmp_path_factory):
 def library(folder):
     """All the headers in one program."""
     (folder / "staged.cpp").write_text(STAGED_CALLER)
-    (folder / "packer.cpp").write_text(PACKER)
+    for op, header in (("w4a16", "kernels.hpp"), ("w8a16", "w8.hpp")):
+        (folder / f"{op}.cpp").write_text(PACKER.replace("OP", op).replace("HEADER", header))
     (folder / "wide.cpp").write_text(WIDE_CALLER)
-    sources = ["staged.cpp", "wide.cpp", "packer.cpp", SUPPORT / "fake_driver.cpp"]
+    sources = ["staged.cpp", "wide.cpp", "w4a16.cpp", "w8a16.cpp", SUPPORT / "fake_driver.cpp"]
     gxx(folder, "-shared", "-fPIC", "-Wl,-Bsymbolic", *sources, "-oall.so")
     library = ctypes.CDLL(str(folder / "all.so"))
     library.fake_events.restype = ctypes.c_char_p
@@ -193,19 +195,18 @@ def address(tensor):
     return None if tensor is None else ctypes.c_void_p(tensor.data_ptr())
 
 
-@pytest.mark.parametrize(
-    ("format", "scale_type"), [(f, t) for f in FORMATS.values() if f.bits == 4 for t in f.scale_types]
-)
+@pytest.mark.parametrize(("format", "scale_type"), [(f, t) for f in FORMATS.values() for t in f.scale_types])
 @given(n=st.integers(1, 40), k=st.integers(1, 600), data=st.data())
 def test_cpp_packs_the_same_bytes_as_python(library, format, scale_type, n, k, data):
     group_size = data.draw(st.sampled_from(format.group_sizes))
     by_group = (n, 1 if group_size == -1 else -(-k // group_size))
     torch.manual_seed(n * k)
-    codes = torch.randint(16, (n, k), dtype=torch.uint8)
+    codes = torch.randint(2**format.bits, (n, k), dtype=torch.uint8)
+    codes[format.decode(codes, None).isnan()] = 0
     size = data.draw(st.sampled_from([0.0, 2.0**-120, 2.0**-20, 1.0, 50.0]))
     scales = (size * torch.randn(by_group)).to(SCALE_DTYPES[scale_type])
     optional = data.draw(st.booleans())
-    zeros = torch.randint(16, by_group, dtype=torch.uint8) if optional and format.name == "int4" else None
+    zeros = torch.randint(2**format.bits, by_group).byte() if optional and format.has_zero_points else None
     global_scales = torch.rand(n) if optional and format.name == "nvfp4" else None
 
     unless_default = (
@@ -213,17 +214,21 @@ def test_cpp_packs_the_same_bytes_as_python(library, format, scale_type, n, k, d
         None if scale_type == format.scale_types[0] else scale_type.encode(),
     )
     pointers = map(address, (codes, scales, zeros, global_scales))
-    assert library.pack(n, k, format.name.encode(), *unless_default, *pointers) == 0
+    assert library[f"pack_{format.op}"](n, k, format.name.encode(), *unless_default, *pointers) == 0
     expected = pack(format.name, group_size, codes, scales, zeros, global_scales).tensors
     for which, (name, tensor) in enumerate(expected.items()):
-        assert library.same(which, address(tensor), tensor.nbytes), name
+        assert library[f"same_{format.op}"](which, address(tensor), tensor.nbytes), name
 
 
 def test_cpp_refuses_to_pack_what_is_not_a_weight(library):
     codes, scales = torch.full((1, 16), 16, dtype=torch.uint8), torch.ones(1)
-    assert library.pack(1, 16, b"int4", 0, None, address(codes), address(scales), None, None)
-    assert library.pack(1, 16, b"int3", 0, None, address(codes.zero_()), address(scales), None, None)
-    assert library.pack(1, 16, b"int4", 0, None, address(codes), None, None, None)
+    assert library.pack_w4a16(1, 16, b"int4", 0, None, address(codes), address(scales), None, None)
+    assert library.pack_w4a16(1, 16, b"int3", 0, None, address(codes.zero_()), address(scales), None, None)
+    assert library.pack_w4a16(1, 16, b"int4", 0, None, address(codes), None, None, None)
+    assert library.pack_w4a16(1, 16, b"int8", 0, None, address(codes), address(scales), None, None)
+    assert library.pack_w8a16(1, 16, b"int4", 0, None, address(codes), address(scales), None, None)
+    assert library.pack_w8a16(1, 16, b"fp8", 0, None, address(codes), address(scales), address(codes), None)
+    assert library.pack_w8a16(1, 16, b"fp8", 0, None, address(codes.fill_(0x7F)), address(scales), None, None)
 
 
 def test_the_example_program_compiles(folder):
