@@ -85,7 +85,7 @@ def legal_case(family, gpu):
     """A problem of a built-in family's op, and the family's preset or default that can run it."""
     op = get_op(family.space.op)
     for near, config in [*family.space.presets, ({}, family.space.default)]:
-        sizes = {name: 1024 for name in op.sizes if op.fields[name].default is None}
+        sizes = {name: min(1024, op.fields[name].most) for name in op.sizes if op.fields[name].default is None}
         for problem in (op.problem(**sizes | near), op.problem(**sizes | near | {"m": 16})):
             if family.is_legal(problem, gpu, config):
                 return problem, config
