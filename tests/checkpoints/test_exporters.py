@@ -74,6 +74,13 @@ def test_quark_orders_and_signs_its_nibbles_as_its_config_says(method, order, si
     assert reads(native, quark({"pack_method": method}, dtype="int4" if signed else "uint4", symmetric=signed))
 
 
+def test_a_layer_without_a_name_is_not_guessed_to_be_signed_or_unsigned():
+    case = quark_layer(INTERLEAVED, True, ("weight", "weight_scale", "weight_zero_point"))
+    config = quark(dtype="int4") | {"layer_quant_config": {"*attn*": quark()["global_quant_config"]}}
+    with pytest.raises(TunegenError, match="encodings"):
+        tunegen.load_weight(case.tensors, config)
+
+
 def test_quarks_signed_nibbles_never_pass_for_symmetric_awq():
     case, config = quark_layer(INTERLEAVED, signed=True), {"quant_method": "awq", "group_size": 64, "zero_point": False}
     with pytest.raises(TunegenError, match="pack_method"):

@@ -59,6 +59,11 @@ def test_layers_that_only_look_alike_are_decoded_apart(kind):
     assert_exact([layer("pack-quantized", 32, k=k) for k in (256, 253)])
 
 
+def test_a_last_slice_of_a_single_word(monkeypatch):
+    monkeypatch.setattr(packing, "_SLICE_CODES", 1)
+    assert_exact([layer("gptq", 17, k=8)])
+
+
 def test_a_faulty_layer_among_many_is_refused_in_its_own_terms():
     cases = [layer("gptq", 32, seed) for seed in range(3)]
     cases[2].tensors["scales"][1, 1] = torch.inf

@@ -59,7 +59,8 @@ def read_layer(
 
 def _check_unambiguous(tensors: Tensors, schemes: list[Scheme]) -> None:
     layers = {scheme: unpack(tensors, scheme) for scheme in schemes}
-    meanings = {
+    meanings: dict[str, set[Any]] = {
+        "encodings": {"signed " * scheme.signed + scheme.packing for scheme in schemes},
         "numbers of columns": {layer.k for layer in layers.values()},
         "group sizes": {min(scheme.group_width(layer.k), layer.k) for scheme, layer in layers.items()},
         "heights of blocks": {scheme.block_rows for scheme in schemes} - {1},
@@ -101,27 +102,24 @@ def decode_layers(layers: Sequence[Tensors], scheme: Scheme) -> list[Weight]:
     """`decode` for each. Those of one shape are joined along N first, as an expert alone is too small for a launch."""
     alike: dict[Any, list[int]] = {}
     for position, tensors in enumerate(layers):
-        alike.setdefault(frozenset((name, t.shape, t.dtype, t.device) for name, t in tensors.items()), []).append(
-            position
-        )
+        shapes = frozenset((name, tensor.shape, tensor.dtype, tensor.device) for name, tensor in tensors.items())
+        alike.setdefault(shapes, []).append(position)
     weights: dict[int, Weight] = {}
     for positions in alike.values():
         first = unpack(layers[positions[0]], scheme)
         whole_tiles = first.n % math.lcm(TILE_ROWS, scheme.block_rows) == 0
         count = max(1, _BATCH_CODES // (first.n * first.k)) if whole_tiles else 1
-        for batch in (positions[start : start + count] for start in range(0, len(positions), count)):
-            weights.update(
-                zip(batch, _decode_batch([layers[position] for position in batch], first.n, scheme), strict=True)
-            )
+        for start in range(0, len(positions), count):
+            batch = positions[start : start + count]
+            decoded = _decode_batch([layers[position] for position in batch], first.n, scheme)
+            weights.update(zip(batch, decoded, strict=True))
     return [weights[position] for position in range(len(layers))]
 
 
 def _decode_batch(layers: list[Tensors], n: int, scheme: Scheme) -> list[Weight]:
     if len(layers) > 1:
+        names = [name for name in layers[0] if not name.startswith(("input_", "output_", "bias"))]
         with contextlib.suppress(InvalidValue):  # alone, each is either read or refused in its own terms
-            names = [
-                name for name in layers[0] if not name.startswith(("input_", "output_")) and not name.endswith("bias")
-            ]
             joined = {name: _joined(name, [portable(each[name]) for each in layers], n, scheme) for name in names}
             return split(decode(joined, scheme), [n] * len(layers))
     return [decode(tensors, scheme) for tensors in layers]

@@ -106,7 +106,7 @@ class LayerTensors:
 
 def _bytes(words: Tensor) -> Tensor:
     """The bytes of each row's words, lowest first."""
-    return words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
+    return words.contiguous()[..., None].view(torch.uint8).flatten(1)
 
 
 def _codes(words: Tensor, bits: int) -> Tensor:
