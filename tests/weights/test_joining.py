@@ -43,6 +43,13 @@ def test_interleaved_rows_come_apart(format):
     assert take_rows(whole, slice(1, None, 2)).dequantize().equal(whole.dequantize()[1::2])
 
 
+def test_whole_tiles_are_taken_without_a_copy():
+    whole = weight(40, "nvfp4")
+    part = take_rows(whole, slice(16, -8))
+    assert part.dequantize().equal(whole.dequantize()[16:-8])
+    assert part.tensors["codes"].data_ptr() == whole.tensors["codes"][1].data_ptr()
+
+
 def test_what_cannot_be_joined_is_named():
     others = {
         "k 200 and 64": weight(16, k=64),

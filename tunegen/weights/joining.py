@@ -25,28 +25,27 @@ def concat(weights: Sequence[Weight]) -> Weight:
 
 
 def take_rows(weight: Weight, rows: slice) -> Weight:
-    """A copy of some rows, such as every other one."""
-    codes, scales, zeros, row_scales, order = weight.unpack()
-    taken = codes[rows], scales[rows], None if zeros is None else zeros[rows], row_scales[rows]
-    return pack(weight.layout.format, weight.layout.group_size, *taken, order)
+    """Some rows, such as every other one. A run of whole tiles shares the weight's memory."""
+    start, stop, step = rows.indices(weight.layout.n)
+    if step == 1 and start % TILE_ROWS == stop % TILE_ROWS == 0:
+        codes, groups, row_scales, *order = (tensor.data for tensor in weight.tensors.values())
+        tiles = slice(start // TILE_ROWS, stop // TILE_ROWS)
+        layout = dataclasses.replace(weight.layout, n=stop - start)
+        return Weight(layout, codes[tiles], groups[tiles], row_scales[start:stop], *order)
+    return _repacked_rows(weight, rows)
 
 
 def split(weight: Weight, rows: Sequence[int]) -> list[Weight]:
-    """Parts with these numbers of rows. If all are whole tiles, they share the weight's memory."""
-    layout = weight.layout
-    if sum(rows) != layout.n or min(rows) < 1:
-        raise InvalidValue(f"a weight of {layout.n} rows cannot be split into {list(rows)!s:.80}")
-    if any(count % TILE_ROWS for count in rows):
-        return [take_rows(weight, slice(*ends)) for ends in itertools.pairwise([0, *itertools.accumulate(rows)])]
-    layouts = {count: dataclasses.replace(layout, n=count) for count in set(rows)}
-    views = {
-        name: weight.tensors[name].data.split([count * spec.shape[0] // layout.n for count in rows])
-        for name, spec in layout.tensors(False).items()
-    }
-    return [
-        Weight(layouts[count], *(weight.tensors | {name: parts[i] for name, parts in views.items()}).values())
-        for i, count in enumerate(rows)
-    ]
+    """Parts with these numbers of rows."""
+    if sum(rows) != weight.layout.n:
+        raise InvalidValue(f"a weight of {weight.layout.n} rows cannot be split into {list(rows)!s:.80}")
+    return [take_rows(weight, slice(*ends)) for ends in itertools.pairwise([0, *itertools.accumulate(rows)])]
+
+
+def _repacked_rows(weight: Weight, rows: slice) -> Weight:
+    codes, scales, zeros, row_scales, order = weight.unpack()
+    taken = codes[rows], scales[rows], None if zeros is None else zeros[rows], row_scales[rows]
+    return pack(weight.layout.format, weight.layout.group_size, *taken, order)
 
 
 def _check_joinable(weights: Sequence[Weight]) -> None:

@@ -53,14 +53,6 @@ class Weight:
             if not tensor.is_contiguous() or tensor.storage_offset() * tensor.itemsize % 16:
                 raise InvalidValue(f"a weight's {name} must be contiguous and aligned to 16 bytes")
 
-    @staticmethod
-    def empty(layout: Layout, device: torch.device | str | int, reordered: bool = False) -> "Weight":
-        """Room for a weight, for hosts that allocate first and fill later."""
-        specs = layout.tensors(reordered).values()
-        return Weight(
-            layout, *(torch.empty(shape, dtype=getattr(torch, dtype), device=device) for shape, dtype in specs)
-        )
-
     @property
     def shape(self) -> torch.Size:
         return torch.Size((self.layout.n, self.layout.k))
