@@ -93,15 +93,21 @@ def test_a_gradient_is_not_lost_after_a_call_without_one():
     torch.testing.assert_close(x.grad, w.dequantize().sum(0).half().expand(2, -1))
 
 
-def test_a_loaded_model_matches_its_twin_and_needs_little_more_memory_than_itself(tmp_path):
-    config, tensors, twin = packed_model("gptq", model=dense_model(intermediate_size=1024), scattered=True)
-    write_folder(tmp_path, config, tensors)
+def test_a_loaded_model_matches_its_twin(tmp_path):
+    config, tensors, twin = packed_model("gptq", scattered=True)
+    model = tunegen.load_model(write_folder(tmp_path, config, tensors), device="cuda")
+    for length in (1, 40):
+        assert_same_logits(model, twin, length)
+
+
+def test_loading_needs_no_more_memory_than_the_packed_model_and_one_dense_layer(tmp_path):
+    dense = dense_model(hidden_size=1024, intermediate_size=16384, num_hidden_layers=1)
+    write_folder(tmp_path, *packed_model("gptq", model=dense, scattered=True)[:2])
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
     model = tunegen.load_model(tmp_path, device="cuda")
-    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= 1024 * 128 * 2
-    for length in (1, 40):
-        assert_same_logits(model, twin, length)
+    assert all(tensor.is_cuda for tensor in [*model.parameters(), *model.buffers()])
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= 1024 * 16384 * 2
 
 
 @pytest.mark.parametrize("kind", ["qwen2_moe", "llama4_text", "gpt_oss"])

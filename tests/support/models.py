@@ -51,8 +51,9 @@ def mixture_config(kind, **changes):
 
 def dense_mixture(kind, **changes):
     """Its routers are decisive, so that rounding errors do not change their choices."""
-    if kind not in pytest.importorskip("transformers").CONFIG_MAPPING:
-        pytest.skip(f"this transformers has no {kind}")
+    transformers = pytest.importorskip("transformers")
+    if kind == "deepseek_v4" and transformers.__version__.startswith("5.17."):
+        pytest.skip("transformers 5.17 cannot run DeepSeek-V4 in 16 bits, even when it is dense")
     model = dense_model(**mixture_config(kind, **changes))
     for name, parameter in model.named_parameters():
         if name.endswith(("gate.weight", "router.weight", "proj_bias")):
