@@ -15,6 +15,7 @@ from support.models import (
     dense_mixture,
     expert_matrices,
     logits,
+    mixture_config,
     named,
     packed_experts,
     rounded_twin,
@@ -78,6 +79,47 @@ def test_each_expert_may_have_its_own_order_of_columns(tmp_path):
     twin = dense_mixture("mixtral")
     model = tunegen.load_model(write_folder(tmp_path, *packed_experts(twin, "gptq", reordered)))
     assert_close(logits(model), logits(twin.float()))
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"), [("qwen3_5_moe", "qwen3_5_moe_text"), ("llama4", "llama4_text"), ("kimi_k25", "deepseek_v3")]
+)
+def test_the_experts_of_a_multimodal_model_are_found_and_saved(kind, text, tmp_path):
+    vision = dict.fromkeys(["hidden_size", "intermediate_size", "vision_output_dim", "projector_input_dim"], 32)
+    vision |= {"depth": 1, "num_hidden_layers": 1, "num_heads": 2, "num_attention_heads": 2, "projector_output_dim": 32}
+    config = transformers.AutoConfig.for_model(kind, text_config=mixture_config(text), vision_config=vision)
+    torch.manual_seed(0)
+    twin = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float16).eval()
+    model = tunegen.load_model(write_folder(tmp_path / "theirs", *packed_experts(twin, "modelopt")), dtype="float16")
+    assert type(model) is type(twin)
+    assert_close(logits(model), logits(twin))
+    model.save_pretrained(tmp_path / "ours")
+    assert logits(tunegen.load_model(tmp_path / "ours")).equal(logits(model))
+    assert plan_model(tmp_path / "ours").problems == plan_model(tmp_path / "theirs", dtype="float16").problems != []
+
+
+def test_deepseek_v4_loads_with_fp4_experts_beside_fp8_blocks(tmp_path):
+    def as_deepseek_stores(role, e, layer):
+        pairs, scales = layer.tensors.values()
+        return layer._replace(tensors={"weight": pairs.view(torch.int8), "scale": scales.view(torch.float8_e8m0fnu)})
+
+    twin = dense_mixture("deepseek_v4")
+    layer = twin.model.layers[0].self_attn.q_a_proj
+    layer.weight.data = (codes := (layer.weight.data * 64).to(torch.float8_e4m3fn)).half() / 64
+    config, tensors = packed_experts(twin, "mxfp4-pack-quantized", as_deepseek_stores)
+    key = next(key for key in tensors if key.endswith("0.attn.wq_a.weight"))
+    tensors |= {key: codes, key.replace("weight", "scale"): torch.full((1, 1), 1 / 64).to(torch.float8_e8m0fnu)}
+    config |= {"expert_dtype": "fp4", "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+    model = tunegen.load_model(write_folder(tmp_path, config, tensors))
+    assert model.model.layers[0].self_attn.q_a_proj.weight.layout.format == "fp8"
+    assert_close(logits(model), logits(twin.float()))
+
+
+def test_a_compiled_mixture_is_one_graph():
+    model = tunegen.quantize_model(dense_mixture("qwen2_moe", num_hidden_layers=1), group_size=32)
+    block, x = model.model.layers[0].mlp, routing()[0][None]
+    with torch.no_grad():
+        assert torch.compile(block, backend="eager", fullgraph=True)(x).equal(block(x))
 
 
 def stacked(twin, kind, key, arranged=lambda tensor: tensor):

@@ -22,8 +22,8 @@ def t5(dtype):
     return transformers.AutoModelForSeq2SeqLM.from_config(config, dtype=dtype).eval()
 
 
-@pytest.mark.filterwarnings("ignore:this code computes with the weight")
-@pytest.mark.parametrize(("kind", "count"), [("qwen2", 14), ("gpt2", 8), ("falcon", 8), ("mamba", 8)])
+@pytest.mark.filterwarnings("error:this code computes with the weight")
+@pytest.mark.parametrize(("kind", "count"), [("qwen2", 14), ("gpt2", 8), ("falcon", 8), ("mamba", 6), ("rwkv", 10)])
 def test_a_rounded_model_matches_its_twin_and_its_plan_and_survives_saving(kind, count, tmp_path):
     dense = dense_model(model_type=kind, tie_word_embeddings=True)
     dense.save_pretrained(tmp_path / "dense")
@@ -35,7 +35,7 @@ def test_a_rounded_model_matches_its_twin_and_its_plan_and_survives_saving(kind,
     model.save_pretrained(tmp_path / "packed")
     for plan in (plan_model(tmp_path / "dense", group_size=32, zero_point=True), plan_model(tmp_path / "packed")):
         assert {name: p for name, p in plan.layers.items() if not name.endswith(("qkv_proj", "gate_up_proj"))} == posed
-    assert logits(tunegen.load_model(tmp_path / "packed")).equal(logits(model))
+    assert_close(logits(tunegen.load_model(tmp_path / "packed")), logits(model), 0.002)  # RWKV reads some as float32
 
 
 def test_only_layers_that_can_be_replaced_are():

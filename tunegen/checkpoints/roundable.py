@@ -16,11 +16,13 @@ from tunegen.errors import InvalidValue
 
 # Rounding these costs much accuracy for little time, so quantizers leave them alone.
 USUALLY_DENSE = re.compile(
-    r"(^|\.)(lm_head|embed_out|score|classifier|gate|gate\.wg|shared_expert_gate|shared|wte|wpe)$|(^|\.)router(\.|$)"
-    r"|embed|relative_attention_bias|vision|visual|audio_tower|_projector"
+    r"(^|\.)(lm_head|embed_out|score|classifier|gate|gate\.wg|shared_expert_gate|shared|wte|wpe|dt_proj)$"
+    r"|(^|\.)router(\.|$)|embed|relative_attention_bias|vision|visual|audio_tower|_projector"
 )
 # These pass their layers' weights to fused kernels instead of calling the layers.
 _READ_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
+# RWKV rescales these in place when it first runs.
+_WRITTEN = {("RwkvSelfAttention", "output"), ("RwkvFeedForward", "value")}
 _PLAIN_METHODS = {"forward", "reset_parameters", "extra_repr"}
 
 
@@ -90,7 +92,9 @@ def _is_called(name: str, modules: dict[str, nn.Module]) -> bool:
             if child != "base_layer":
                 return False
             _check_adapter(parent, name)
-    return not isinstance(parent, _READ_WEIGHTS) and not USUALLY_DENSE.search(name.replace(".base_layer", ""))
+    if isinstance(parent, _READ_WEIGHTS) or (type(parent).__name__, parts[-1]) in _WRITTEN:
+        return False
+    return not USUALLY_DENSE.search(name.replace(".base_layer", ""))
 
 
 def _check_adapter(wrapper: nn.Module, name: str) -> None:
