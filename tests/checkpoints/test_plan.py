@@ -1,6 +1,7 @@
 import json
 import struct
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -127,9 +128,10 @@ def test_shapes_from_the_config_are_those_that_transformers_builds(kind):
     }
 
 
-def test_the_common_decoders_are_planned_without_transformers(tmp_path, monkeypatch):
+@pytest.mark.parametrize("installed", [None, SimpleNamespace(__version__="4.57.1")])
+def test_the_common_decoders_are_planned_without_transformers(installed, tmp_path, monkeypatch):
     plans = [planned(tmp_path, GPTQ, tp=2), planned(tmp_path, None, SMALL | {"model_type": "mixtral"})]
-    monkeypatch.setitem(sys.modules, "transformers", None)
+    monkeypatch.setitem(sys.modules, "transformers", installed)
     assert planned(tmp_path, GPTQ, tp=2) == plans[0]
     mixtral = planned(tmp_path, None, SMALL | {"model_type": "mixtral"})
     assert shapes(mixtral) == shapes(plans[1]) and "tunegen[models]" in mixtral.notes[-1]

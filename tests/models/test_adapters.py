@@ -4,7 +4,7 @@ import copy
 
 import pytest
 from support.checkpoints import dense_model, packed_model, write_folder
-from support.models import TOKENS, assert_close, logits, named, rounded_twin
+from support.models import TOKENS, assert_close, dense_mixture, logits, named, rounded_twin
 
 import tunegen
 from tunegen import TunegenError
@@ -39,15 +39,18 @@ def test_a_model_that_has_an_adapter_is_rounded_beneath_it():
     assert_close(logits(model), logits(rounded_twin(dense, model)))
 
 
-def test_an_adapter_gets_the_gradients_that_it_gets_on_the_dense_twin():
-    dense = dense_model()
+@pytest.mark.parametrize(
+    ("kind", "targets", "count"), [("llama", "all-linear", 28), ("mixtral", ["q_proj", "o_proj"], 8)]
+)
+def test_an_adapter_gets_the_gradients_that_it_gets_on_the_dense_twin(kind, targets, count):
+    dense = dense_model() if kind == "llama" else dense_mixture(kind)
     packed = tunegen.quantize_model(copy.deepcopy(dense))
-    twin, model = adapted(rounded_twin(dense, packed), "all-linear"), adapted(packed, "all-linear")
+    twin, model = adapted(rounded_twin(dense, packed), targets), adapted(packed, targets)
     peft.set_peft_model_state_dict(model, peft.get_peft_model_state_dict(twin))
     for each in (model, twin):
         each(TOKENS, labels=TOKENS).loss.backward()
     trained = {name: parameter for name, parameter in twin.named_parameters() if parameter.requires_grad}
-    assert len(trained) == 28
+    assert len(trained) == count
     for name, parameter in trained.items():
         assert_close(model.get_parameter(name).grad, parameter.grad, 0.03)
 

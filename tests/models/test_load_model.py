@@ -198,6 +198,7 @@ def test_a_checkpoints_code_is_never_run(tmp_path):
         ({}, {"model.norm.weight": None}, "lacks the tensor model.norm.weight"),
         ({}, {"model.norm.weight": torch.ones(64)}, r"model.norm.weight is \[64\]"),
         ({}, {"model.norm.bias": torch.ones(128)}, "model.norm.bias"),
+        ({}, {f"{UP}.input_rotation.weight": torch.ones(128, 128)}, "up_proj.input_rotation"),
         ({}, {f"{UP}.qzeros": None}, "up_proj.*qzeros"),
         (
             {},

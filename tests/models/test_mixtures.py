@@ -300,6 +300,8 @@ def test_experts_of_another_arrangement_are_refused_by_name():
         ({}, r"experts\.3\.", {}, "for 3 experts"),
         ({}, r"\.w3\.", {}, "has the layers down, gate"),
         ({}, r"0\.block_sparse_moe\.experts\.1\.w2\.", {"1.w2.weight": torch.ones(128, 256)}, r"1\.w2 is dense"),
+        ({}, "^$", {"smoothing": torch.ones(128)}, "smoothing belongs to none"),
+        ({}, "^$", {"0.norm.weight": torch.ones(128)}, r"experts\.0\.norm"),
         ({"intermediate_size": 128}, "^$", {}, "config.json makes it"),
     ],
 )

@@ -14,7 +14,7 @@ from tunegen.checkpoints.skeleton import Skeleton
 from tunegen.checkpoints.stored import Layer, Packed, common_format
 from tunegen.errors import InvalidValue
 from tunegen.files import StrPath
-from tunegen.ops import get_op
+from tunegen.ops import built_in, get_op
 from tunegen.problems import OneOf, Problem, Size
 from tunegen.weights.formats import FORMATS
 
@@ -71,7 +71,7 @@ def _find(checkpoint: Checkpoint, skeleton: Skeleton, flags: Mapping[str, Any]) 
 
 def _rounding(flags: Mapping[str, Any]) -> Scheme:
     format = FORMATS[str(OneOf(*FORMATS).read("format", flags.get("format", "int4")))]
-    wanted = get_op(format.op).problem(m=1, n=1, k=1, **flags)
+    wanted = get_op(built_in(format.op)).problem(m=1, n=1, k=1, **flags)
     return Scheme(OWN_METHOD, wanted.format, wanted.group_size, wanted.zero_point)
 
 
@@ -97,7 +97,7 @@ def _outcomes(found: Found, dtype: str) -> dict[str, Problem | Refused]:
 
 
 def _layer_problem(layer: Layer, dtype: str) -> Problem:
-    op = get_op(FORMATS[layer.scheme.format].op)
+    op = get_op(built_in(FORMATS[layer.scheme.format].op))
     variants = {"bias": layer.bias, "scale_type": layer.scale_type, "reordered": layer.scheme.needs_group_index}
     return op.problem(m=1, n=layer.n, k=layer.k, dtype=dtype, **layer.format_fields, **variants)
 
@@ -105,9 +105,10 @@ def _layer_problem(layer: Layer, dtype: str) -> Problem:
 def _experts_problem(experts: ExpertLayers, dtype: str) -> Problem:
     mixture, top_k, layers = experts
     scale_type, *others = {layer.scale_type for layer in layers}
-    variants = {"bias": mixture.biased, "reordered": any(layer.scheme.needs_group_index for layer in layers)}
-    variants["scale_type"] = "float32" if others else scale_type
-    return mixture.problem(top_k=1 if mixture.weighs_input else top_k, dtype=dtype, **common_format(layers), **variants)
+    fields: dict[str, Any] = common_format(layers)
+    fields |= {"top_k": 1 if mixture.weighs_input else top_k, "dtype": dtype}
+    fields |= {"bias": mixture.biased, "scale_type": "float32" if others else scale_type}
+    return mixture.problem(**fields, reordered=any(layer.scheme.needs_group_index for layer in layers))
 
 
 def _without_variants(problem: Problem) -> Problem:

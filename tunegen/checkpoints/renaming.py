@@ -1,5 +1,6 @@
 """Between a checkpoint's names for modules and a transformers model's, which have moved between its versions."""
 
+import functools
 import re
 from typing import Any, NamedTuple
 
@@ -19,7 +20,6 @@ class Renaming:
 
         changes = get_model_conversion_mapping(model, add_legacy=False)
         self._renamings = [change for change in changes if isinstance(change, WeightRenaming)]
-        self._reversed = [change.reverse_transform() for change in reversed(self._renamings)]
         self._converters = [change for change in changes if not isinstance(change, WeightRenaming)]
         self._modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
         self._prefix = f"{model.base_model_prefix}."
@@ -55,6 +55,10 @@ class Renaming:
         """What that release calls an expert's gate, up or down."""
         is_numbered = any("w2" in source for converter in self._converters for source in converter.source_patterns)
         return {"gate": "w1", "up": "w3", "down": "w2"}[role] if is_numbered else f"{role}_proj"
+
+    @functools.cached_property
+    def _reversed(self) -> list[Any]:
+        return [change.reverse_transform() for change in reversed(self._renamings)]
 
     def _converted(self, key: str) -> tuple[str, Any, str | None]:
         for converter in self._converters:

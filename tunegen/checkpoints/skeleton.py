@@ -57,6 +57,8 @@ def import_transformers() -> Any:
         import transformers
     except ImportError:
         raise TunegenError("transformers is not installed: pip install 'tunegen[models]'") from None
+    if transformers.__version__.startswith("4."):
+        raise TunegenError(f"transformers {transformers.__version__} is too old: pip install -U 'tunegen[models]'")
     return transformers
 
 

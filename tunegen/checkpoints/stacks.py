@@ -15,7 +15,8 @@ Tensors = Mapping[str, Tensor]
 _ROLES = {"gate_up_proj": "gate_up", "gate_proj": "gate", "up_proj": "up", "down_proj": "down"}
 _ROLES |= {"w1": "gate", "w3": "up", "w2": "down"}
 _ROLE = "|".join(_ROLES)
-_MODULE = re.compile(rf"(?P<experts>.*\bexperts)(\.(?P<index>\d+))?(\.(?P<role>{_ROLE}))?")
+MEMBER = rf"(\.(?P<index>\d+))?(\.(?P<role>{_ROLE}))?"  # what may follow the experts' name in a module's
+_MODULE = re.compile(rf"(?P<experts>.*\bexperts){MEMBER}")
 _SUFFIXED = re.compile(rf"({_ROLE})_?(.*)")
 
 
@@ -58,6 +59,8 @@ def _cut(module: str, tensors: Tensors, mixture: Mixture) -> Iterator[tuple[str,
     if match["index"] and match["role"]:
         yield match["role"], int(match["index"]), Projection(module, tensors)
         return
+    if not match["role"] and (unknown := [name for name in tensors if match["index"] or not _SUFFIXED.fullmatch(name)]):
+        raise InvalidValue(f"its tensor {module}.{min(unknown)} belongs to none of an expert's layers")
     for role, stack in ({match["role"]: tensors} if match["role"] else _by_role(tensors)).items():
         if mixture.transposed and "weight" in stack and not match["role"]:  # ModelOpt keeps the model's order
             stack = {name: tensor.mT if tensor.dim() == 3 else tensor for name, tensor in stack.items()}

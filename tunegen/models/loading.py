@@ -35,8 +35,8 @@ def load_model(
     options.pop("trust_remote_code", None)
     checkpoint = open_checkpoint(path, True, **{name: options.pop(name) for name in options.keys() & _HUB_OPTIONS})
     packed = _packed(checkpoint)
-    dtype = dtype or options.pop("torch_dtype", None) or "auto"
-    dtype = OneOf("bfloat16", "float16").read("dtype", checkpoint.dtype if dtype == "auto" else dtype)
+    asked = dtype or options.pop("torch_dtype", None) or "auto"
+    dtype = str(OneOf("bfloat16", "float16").read("dtype", checkpoint.dtype if asked == "auto" else asked))
     config, options = read_config(checkpoint.json_object("config.json"), **options)
     wants_report = options.pop("output_loading_info", False)
     try:
@@ -46,7 +46,7 @@ def load_model(
             config=config,
             state_dict=checkpoint.read_all(),
             quantization_config=OpenedConfig(checkpoint, packed, device),
-            dtype=getattr(torch, str(dtype)),
+            dtype=getattr(torch, dtype),
             output_loading_info=True,
             **{"use_kernels": False, **options, "ignore_mismatched_sizes": True},
         )

@@ -139,9 +139,8 @@ class TunegenQuantizer(HfQuantizer):
 
     def _device_of(self, module: str) -> torch.device:
         """The map may name the module, one around it, or one of its tensors."""
-        related = [
-            key for key in self._device_map if all(map(str.__eq__, key.split("."), module.split("."))) or not key
-        ]
+        inside = f"{module}."
+        related = [key for key in self._device_map if not key or inside.startswith(f"{key}.") or key.startswith(inside)]
         place = self._device_map[max(related, key=len)] if related else "cpu"
         return torch.device("cpu" if place == "disk" else place)
 
@@ -178,9 +177,10 @@ class _Rounder(ConversionOps):
     def wants(self, key: str) -> bool:
         return key.rpartition(".")[0] in self.rounding.places
 
-    def convert(self, tensors: dict[str, Any], model: nn.Module, missing_keys: set[str], **_: Any) -> dict[str, Any]:
+    def convert(self, input_dict: dict[str, Any], *_: Any, **context: Any) -> dict[str, Any]:
+        tensors, model = input_dict, context["model"]
         for key in filter(self.wants, tensors):
-            module, _, parameter = key.rpartition(".")
+            module, parameter = key.rsplit(".", 1)
             values = tensors[key][0] if isinstance(tensors[key], list) else tensors[key]
             try:
                 check_shape(values.shape, model.get_parameter(key).shape, key)
@@ -188,7 +188,7 @@ class _Rounder(ConversionOps):
             except InvalidValue as error:
                 self.error = self.error or error
             vacate(model.get_submodule(module), parameter)
-            missing_keys.discard(key)
+            context["missing_keys"].discard(key)
         return {key: values for key, values in tensors.items() if not self.wants(key)}
 
 
@@ -209,7 +209,7 @@ def make_savable(model: nn.Module, config: TunegenConfig) -> None:
 
 def _describing(model: nn.Module) -> TunegenConfig:
     """Each module saves its own layout, so this only tells a reader the most common one."""
-    layouts = [module.weight.layout for module in model.modules() if isinstance(module, Linear)]
+    layouts: list[Any] = [module.weight.layout for module in model.modules() if isinstance(module, Linear)]
     layouts += [
         read_description(module.layout_text).layout for module in model.modules() if isinstance(module, Experts)
     ]

@@ -15,7 +15,7 @@ from tunegen.checkpoints.folder import Checkpoint
 from tunegen.checkpoints.mixtures import holds_experts, read_mixture
 from tunegen.checkpoints.renaming import Place, Renaming
 from tunegen.checkpoints.roundable import matrix_shape
-from tunegen.checkpoints.stacks import experts_of
+from tunegen.checkpoints.stacks import MEMBER, experts_of
 from tunegen.checkpoints.stored import Packed, check_shape, is_saved, joined_bias
 from tunegen.errors import InvalidValue
 from tunegen.models.layer import Linear
@@ -87,20 +87,20 @@ class Repacking:
         return found
 
     def _add_layer(self, name: str, parts: list[str]) -> None:
-        module, is_product = self._model.get_submodule(name), matrix_shape(self._model.get_submodule(name))
+        module = self._model.get_submodule(name)
+        product_shape, weight_shape = matrix_shape(module), getattr(getattr(module, "weight", None), "shape", ())
         with self._naming(max(parts)):
             if not all(parts):
                 raise InvalidValue(f"transformers joins it with a layer that is not packed, as {name}")
             layers = [self._packed.layer(part, self._checkpoint.modules[part]) for part in parts]
-            shape = is_product or getattr(getattr(module, "weight", None), "shape", ())
             for layer in layers:
-                check_shape((sum(layer.n for layer in layers), layer.k), shape)
+                check_shape((sum(layer.n for layer in layers), layer.k), product_shape or weight_shape)
             if getattr(module, "bias", None) is not None and not all(layer.bias for layer in layers):
                 raise InvalidValue("it has no bias, but config.json gives it one")
             self._untie(name)
         for parameter in {"weight", "bias"} & dict(module.named_parameters()).keys():
             vacate(module, parameter)
-        self.sources[name] = Source(parts, partial(self._install_layer, name, parts, bool(is_product)))
+        self.sources[name] = Source(parts, partial(self._install_layer, name, parts, bool(product_shape)))
 
     def _install_layer(self, name: str, parts: list[str], is_product: bool, device: torch.device) -> None:
         module = self._model.get_submodule(name)
@@ -158,7 +158,7 @@ class Repacking:
         prefix = f"{self._model.base_model_prefix}."
         names = {name for place, source in self.sources.items() for name in (place, *self._renamed(source))}
         modules = "|".join(sorted(re.escape(name.removeprefix(prefix)) for name in names))
-        patterns = {_UNUSED, rf"^({re.escape(prefix)})?({modules})\."}
+        patterns = {_UNUSED, rf"^({re.escape(prefix)})?({modules}){MEMBER}\.[^.]+$"}
         patterns.update(self._model._keys_to_ignore_on_load_unexpected or ())
         self._model._keys_to_ignore_on_load_unexpected = patterns
 

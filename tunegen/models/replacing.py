@@ -35,7 +35,8 @@ class InputWeightedBlock(nn.Module):
 def assemble(parts: Parts, mixture: Mixture | None) -> nn.Module:
     if mixture is None:
         return Linear(**parts)
-    return Experts(**{"gate": None, **parts}, activation=mixture.activation, limit=mixture.limit)
+    arguments: Parts = {"gate": None, **parts}
+    return Experts(**arguments, activation=mixture.activation, limit=mixture.limit)
 
 
 def install(model: nn.Module, names: list[str], packed: nn.Module, mixture: Mixture | None) -> None:
