@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tunegen.models.conversion import quantize_model as quantize_model
     from tunegen.models.layer import Linear as Linear
     from tunegen.models.loading import load_model as load_model
+    from tunegen.models.warming import warm as warm
     from tunegen.problems import Flag as Flag
     from tunegen.problems import OneOf as OneOf
     from tunegen.problems import Op as Op
@@ -51,6 +52,7 @@ _MODULES = {
     "quantize_model": "models.conversion",
     "run": "runtime.calls",
     "tune": "tuning.api",
+    "warm": "models.warming",
 }
 
 __all__ = ["TunegenError", "load_folder", "lookup", "use_table", *_MODULES]

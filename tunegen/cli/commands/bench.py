@@ -9,6 +9,7 @@ from tunegen.bench.comparison import DENSE, TUNED, Comparison, summary
 from tunegen.cli import options
 from tunegen.cli.output import print_json, print_note, print_table
 from tunegen.errors import InvalidValue
+from tunegen.names import canonical_name
 from tunegen.ops import get_op
 from tunegen.problems import Problem
 from tunegen.problems.shapes import parse_shape
@@ -31,6 +32,9 @@ def command(
     a_column_major: AColumnMajor = False,
     b_column_major: BColumnMajor = False,
     peers: Peers = None,
+    model: Annotated[str | None, Option(metavar="DIR", help="Time this model in vLLM, in tokens a second.")] = None,
+    batch: Annotated[str | None, Option(metavar="A,B", help="With --model: the batch sizes. Else 1,16,64.")] = None,
+    engine: Annotated[str | None, Option(metavar="JSON", help="With --model: more arguments of vllm.LLM.")] = None,
     folders: options.From = None,
     db: options.Db = None,
     as_json: options.Json = False,
@@ -43,7 +47,19 @@ def command(
     tunegen bench --shape 16x4096x4096
     tunegen bench --suite decode --format nvfp4
     tunegen bench --op mm --b-column-major
+    tunegen bench --model ./Llama-3.1-8B-AWQ
     """
+    names = None if peers is None else [name for name in map(canonical_name, _words(peers)) if name != "none"]
+    if model is not None:
+        if shapes or suite or op or a_column_major or b_column_major or folders:
+            raise InvalidValue("--model times a whole model, so it takes no --shape, --suite, --op or --from")
+        from tunegen.cli.model_bench import bench_model
+
+        flags = {"format": format, "group_size": group_size, "zero_point": zero_point, "dtype": dtype}
+        bench_model(model, names, _words("1,16,64" if batch is None else batch), engine, db, as_json, **flags)
+        return
+    if batch is not None or engine is not None:
+        raise InvalidValue("--batch and --engine need --model")
     options.load_folders(folders)
     suite_op = suites.get_suite(suite).op if suite else None
     if suite_op and op not in (None, suite_op):
@@ -60,7 +76,6 @@ def command(
 
     from tunegen.bench.running import bench, current_gpu
 
-    names = None if peers is None else set(peers.lower().replace(",", " ").split()) - {"none"}
     comparisons: list[Comparison] = []
     for comparison in bench(list(dict.fromkeys(problems)), names, db):
         for name, reason in comparison.skipped.items():
@@ -80,6 +95,10 @@ def command(
     if op == "mm":
         _print_speedups(comparisons)
     _print_summary(current_gpu().name, summary(comparisons))
+
+
+def _words(text: str) -> list[str]:
+    return list(dict.fromkeys(text.replace(",", " ").split()))
 
 
 def _layouts(op: str, a_column_major: bool, b_column_major: bool) -> dict[str, Any]:
