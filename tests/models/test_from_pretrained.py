@@ -132,3 +132,16 @@ def test_what_cannot_be_rounded_is_refused_by_name(dense, tmp_path):
     dense.save_pretrained(tmp_path / "dense")
     with pytest.raises(TunegenError, match=r"layers\.1\.mlp\.up_proj.*NaN"):
         from_pretrained(tmp_path / "dense", quantization_config=tunegen.TunegenConfig())
+
+
+def test_experts_that_are_a_list_of_ordinary_modules_stay_so(tmp_path):
+    class OwnModel(transformers.LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            self.experts = torch.nn.ModuleList(type(self.model.layers[0].mlp)(config) for _ in range(2))
+
+    model = tunegen.quantize_model(OwnModel(dense_model().config).half(), skip=["experts.1"])
+    model.save_pretrained(tmp_path)
+    again, x = OwnModel.from_pretrained(tmp_path), torch.ones(1, 128).half()
+    assert named(again, Linear) == named(model, Linear) > {"experts.0.up_proj"}
+    assert all(theirs(x).equal(ours(x)) for theirs, ours in zip(again.experts, model.experts, strict=True))

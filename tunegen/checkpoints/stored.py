@@ -34,7 +34,7 @@ class Packed:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._known: dict[Any, Layer] = {}
-        packed = [module for module, tensors in checkpoint.modules.items() if _is_packed(module, tensors)]
+        packed = [module for module, tensors in checkpoint.modules.items() if is_packed_module(module, tensors)]
         self.layers = [module for module in packed if not experts_of(module)]
         self.mixtures: dict[str, list[str]] = {name: [] for module in packed if (name := experts_of(module))}
         for module in checkpoint.modules:
@@ -100,5 +100,5 @@ def is_saved(tensors: Tensors) -> bool:
     return SAVED_LAYOUT in tensors and any(name.endswith("codes") for name in tensors)
 
 
-def _is_packed(module: str, tensors: Tensors) -> bool:
+def is_packed_module(module: str, tensors: Tensors) -> bool:
     return is_saved(tensors) or is_packed(tensors) or is_packed_stack(module, tensors)

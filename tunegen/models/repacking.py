@@ -16,7 +16,7 @@ from tunegen.checkpoints.mixtures import holds_experts, read_mixture
 from tunegen.checkpoints.renaming import Place, Renaming
 from tunegen.checkpoints.roundable import matrix_shape
 from tunegen.checkpoints.stacks import MEMBER, experts_of
-from tunegen.checkpoints.stored import Packed, check_shape, is_saved, joined_bias
+from tunegen.checkpoints.stored import Packed, check_shape, is_packed_module, is_saved, joined_bias
 from tunegen.errors import InvalidValue
 from tunegen.models.layer import Linear
 from tunegen.models.replacing import install, vacate
@@ -60,7 +60,7 @@ class Repacking:
             if name and holds_experts(model.get_submodule(name)):
                 self._add_experts(name, stored, members)
             elif name:  # a list of ordinary modules
-                layers += members
+                layers += [module for module in members if is_packed_module(module, checkpoint.modules[module])]
         for name, parts in self._placed(layers).items():
             self._add_layer(name, parts)
         self._add_activation_scales()
