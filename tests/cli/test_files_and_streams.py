@@ -171,6 +171,8 @@ def test_a_repeated_option_may_agree_with_itself(cli):
     lookup = ["lookup", *SHAPE.split(), "--gpu", "H100"]
     assert cli(*lookup, "--gpu=H100", "--zero-point", "--zero-point").status == 0
     assert cli(*lookup, "--zero-point", "--no-zero-point").status == 2
+    assert "gives Bias twice" in cli("export", "--format", "cpp", "--variant", "bias=true,Bias=false").err
+    assert cli("export", "--format", "JSON", "--json").status == 0
     assert "not both 'a' and 'b'" in cli("export", "-oa", "--output", "b").err
 
 

@@ -157,3 +157,15 @@ def test_a_dry_run_of_a_model_prints_a_line_a_layer_and_then_what_is_not_served(
     shapes = [line.split(" int4")[0] for line in out.splitlines()]
     assert (status, shapes) == (0, ["256 x 512", "512 x 256", "704 x 512", "768 x 512", "1408 x 512"])
     assert err.splitlines()[-2].startswith("not served: mlp.down_proj") and len(err.splitlines()) == 3
+
+
+def test_a_dry_run_compiles_for_an_op_in_the_middle_of_its_plan(tune, planted, tmp_path):
+    planted()
+    triple, product = (
+        {"op": "triple", "problem": {"m": 1, "n": 64}},
+        {"op": "nvfp4_gemv", "problem": {"m": 64, "k": 64}},
+    )
+    lines = [triple, product, triple | {"problem": {"m": 1, "n": 128}}]
+    (tmp_path / "served").write_text("".join(json.dumps({"version": 1} | line) + "\n" for line in lines))
+    plan = json.loads(tune("--workload", tmp_path / "served", "--dry-run", "--json")[1])
+    assert {sample["template"] for sample in plan["compiled"]} == {"planted", "nvfp4_gemv"}

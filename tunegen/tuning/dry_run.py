@@ -36,9 +36,11 @@ def target(arch: str | None) -> Gpu:
 
 
 def compile_samples(problems: Sequence[Problem], settings: TuneSettings, gpu: Gpu) -> list[Sample]:
-    """From the first problem and the last, which between them usually need every family."""
+    """From each op's first problem and its last, which between them usually need every family."""
+    first = {problem.op.name: problem for problem in reversed(problems)}
+    last = {problem.op.name: problem for problem in problems}
+    ends = dict.fromkeys(end for op in last for end in (first[op], last[op]))
     with closing(CompilePool(gpu, gpu.arch)) as pool, ThreadPoolExecutor(pool.width) as threads:
-        ends = dict.fromkeys([*problems[:1], *problems[-1:]])
         picks = [pick for each in threads.map(functools.partial(_picks, pool, settings), ends) for pick in each]
         return list(threads.map(lambda pick: _compile(pool, *pick), picks))
 

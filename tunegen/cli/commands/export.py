@@ -7,6 +7,7 @@ from typer import Option
 from tunegen.cli import options
 from tunegen.cli.output import print_note
 from tunegen.errors import InvalidValue
+from tunegen.names import canonical_name
 
 Output = Annotated[str | None, Option("--output", "-o", metavar="FILE", help="The file to write. Else stdout.")]
 Format = Annotated[
@@ -43,7 +44,7 @@ def command(
     """
     from tunegen.exports import export, family_of, format_of
 
-    if json and format not in (None, "json"):
+    if json and canonical_name(format or "json") != "json":
         raise InvalidValue(f"--json and --format {format} cannot go together")
     options.load_folders(folders)
     format = format_of(output, "json" if json else format)
@@ -74,5 +75,9 @@ def command(
 
 def _variant(words: str) -> dict[str, str]:
     """A name alone turns a flag on."""
-    pairs = (word.partition("=") for word in words.split(","))
-    return {name.strip().lower().replace("-", "_"): value if equals else "true" for name, equals, value in pairs}
+    variant = {}
+    for name, equals, value in (word.partition("=") for word in words.split(",")):
+        if canonical_name(name) in variant:
+            raise InvalidValue(f"--variant {words} gives {name} twice; give a --variant for each")
+        variant[canonical_name(name)] = value if equals else "true"
+    return variant
