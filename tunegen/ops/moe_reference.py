@@ -49,7 +49,7 @@ def tolerance(layout: ExpertsLayout, activation: str, inputs: Mapping[str, Any],
     The errors of a sum's terms add up like a random walk, and those of the first product pass through the activation.
     """
     limits = torch.finfo(inputs["x"].dtype)
-    variance = torch.zeros_like(expected, dtype=torch.float32)
+    spread = torch.zeros_like(expected, dtype=torch.float32)
 
     def activate(halves: list[Tensor]) -> Tensor:
         return _activate(layout, activation, inputs["limit"], *halves)
@@ -63,8 +63,9 @@ def tolerance(layout: ExpertsLayout, activation: str, inputs: Mapping[str, Any],
             moved = [activate([*sums[:index], sums[index] + step, *sums[index + 1 :]]) for step in (error, -error)]
             squares += ((torch.stack(moved) - activations).abs().amax(0) / limits.eps).square()
         part = functional.linear(activations, expert.down, expert.down_bias).abs() + limits.smallest_normal
-        variance.index_add_(0, expert.tokens, expert.shares.square() * (squares @ expert.down.square().T + part**2))
-    return limits.eps * (expected.abs() + 2 * variance.sqrt() + limits.smallest_normal)
+        walk = (squares @ expert.down.square().T + part.square()).sqrt()
+        spread.index_add_(0, expert.tokens, expert.shares.abs() * walk)  # a token may name one expert many times
+    return limits.eps * (expected.abs() + 2 * spread + limits.smallest_normal)
 
 
 def _halves(layout: ExpertsLayout, sums: Tensor) -> list[Tensor]:
