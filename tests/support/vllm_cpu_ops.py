@@ -3,6 +3,7 @@
 import torch
 from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.model_executor.kernels import linear
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExperts
 from vllm.platforms import PlatformEnum
 from vllm.v1.attention.backends import cpu_attn
 from vllm.v1.worker.cpu_worker import CPUWorker
@@ -100,6 +101,16 @@ def compute_slot_mapping_kernel_impl(starts, positions, table, slots, size):
     compute_slot_mapping_cpu(table, slots, torch.arange(len(starts) - 1), starts, positions, size, True, -1)
 
 
+def _route(score):
+    def route(shares, ids, sources, logits, renormalize, bias=None, *_):
+        scores = score(logits.float())
+        ids[:] = (scores if bias is None else scores + bias).topk(ids.shape[1]).indices
+        shares[:] = scores.gather(1, ids.long())
+        shares /= shares.sum(1, keepdim=True) if renormalize else 1
+
+    return route
+
+
 class StockKernel(linear.MPLinearKernel):
     """Stands in for Marlin where a layer is vLLM's. It computes symmetric GPTQ, and lets any other be built."""
 
@@ -122,6 +133,8 @@ for kernels, marlin in (
 ):
     kernels[PlatformEnum.CPU], marlin.is_supported = [marlin], StockKernel.is_supported
 FixFunctionalizationPass.__call__ = lambda self, graph: None  # it rewrites only the ops that are lacking
+FusedMoEExperts.is_supported_config = staticmethod(lambda *_, **__: (True, None))  # so that any can be built
+torch.ops._moe_C.topk_softmax, torch.ops._moe_C.topk_sigmoid = _route(lambda x: x.softmax(1)), _route(torch.sigmoid)
 cpu_attn.ops.cpu_attn_get_scheduler_metadata = lambda **_: None
 cpu_attn.ops.cpu_attn_reshape_and_cache = _store
 cpu_attn.ops.cpu_attention_with_kv_cache = _attend

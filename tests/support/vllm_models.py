@@ -73,6 +73,33 @@ def tiny_llama(folder, name, seed=0, edit=None, same_global_scales=False, **shap
     return Model(str(write_folder(folder, config, tensors)), twin)
 
 
+def tiny_mixture(folder, name, seed=0, edit=None, **shape):
+    """A Qwen3 with 8 experts, of which a token meets 2."""
+    kind, options = FORMATS[name]
+    experts = {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "num_hidden_layers": 1}
+    experts |= {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "head_dim": 64}
+    twin = dense_model(**SHAPE | experts | shape).float()
+    twin.model.embed_tokens.weight.data = torch.randn(256, SHAPE["hidden_size"]).half().float()
+    block = twin.model.layers[0].mlp.experts
+    tensors = {key: tensor.half() for key, tensor in twin.state_dict().items() if ".experts." not in key}
+    weights = {
+        f"self_attn.{role}_proj": twin.get_parameter(f"model.layers.0.self_attn.{role}_proj.weight") for role in "qkvo"
+    }
+    for expert, (gate_up, down) in enumerate(zip(block.gate_up_proj.data, block.down_proj.data, strict=True)):
+        roles = zip(("gate", "up", "down"), (*gate_up.chunk(2), down), strict=True)
+        weights |= {f"mlp.experts.{expert}.{role}_proj": weight for role, weight in roles}
+    for index, (module, weight) in enumerate(weights.items()):
+        stored, dense = _layer(kind, options, *weight.shape, 100 * seed + index, 0)
+        weight.data.copy_(dense * _rescale(stored.tensors, 1 + index % 3))
+        tensors.pop(f"model.layers.0.{module}.weight", None)
+        tensors |= {f"model.layers.0.{module}.{key}": tensor for key, tensor in stored.tensors.items()}
+    config = json.loads(twin.config.to_json_string()) | {"quantization_config": stored.config}
+    stored.config["ignore"] = ["lm_head", "model.layers.0.mlp.gate"]
+    if edit:
+        edit(config, tensors)
+    return Model(str(write_folder(folder, config, tensors)), twin)
+
+
 def _layer(kind, options, n, k, seed, order_seed):
     stored = sample(kind, n, k, seed=seed, **options | {"scattered": False})
     if not options.get("scattered"):

@@ -40,9 +40,9 @@ def logprobs(llm, prompts=(PROMPT,)):
     return [[next(iter(entry.values())).logprob for entry in output.prompt_logprobs[1:]] for output in outputs]
 
 
-def tokens(llm, count=8):
-    sampling = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False)
-    return list(llm.generate([{"prompt_token_ids": PROMPT}], sampling)[0].outputs[0].token_ids)
+def tokens(llm, prompt=PROMPT):
+    sampling = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, detokenize=False)
+    return list(llm.generate([{"prompt_token_ids": prompt}], sampling)[0].outputs[0].token_ids)
 
 
 def ours(model):
@@ -68,7 +68,7 @@ def serve(folder, prompts=(PROMPT,), ask=(), **arguments):
     llm = start(folder, **arguments)
     loaded = len(serving._loaded)
     answers = {name: llm.apply_model(globals()[name]) for name in ("ours", *ask)}
-    result = SimpleNamespace(logprobs=logprobs(llm, prompts), tokens=tokens(llm), log=LOG, **answers)
+    result = SimpleNamespace(logprobs=logprobs(llm, prompts), tokens=tokens(llm, prompts[0]), log=LOG, **answers)
     result.kernels_at_start, result.kernels_at_end = loaded, len(serving._loaded)
     llm.llm_engine.engine_core.shutdown()
     return result

@@ -70,8 +70,7 @@ def _repack(layer: nn.Module, method: Any, activations: str | None, before: Line
     k = versions.columns_of(layer)
     weight = _weight(*stored.read(parameters, k, layer, method), k, layer)
     form = LinearForm(weight.layout_text, tuple(weight.tensors), weight.layout.k - k, activations)
-    if before not in (None, form):
-        raise InvalidValue(f"the new weights need other kernels than were compiled, {form} for {before}; restart vLLM")
+    stored.require_same_form(form, before)
     stored.replace_parameters(layer, list(parameters), {_PARAMETERS[name]: t for name, t in weight.tensors.items()})
     return form
 

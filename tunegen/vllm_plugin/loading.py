@@ -18,6 +18,7 @@ from vllm.platforms import current_platform
 
 from tunegen.errors import InvalidValue
 from tunegen.vllm_plugin import startup, versions
+from tunegen.vllm_plugin.experts import serve_experts
 from tunegen.vllm_plugin.gptq import GptqStorage
 from tunegen.vllm_plugin.linear import serve_linear
 from tunegen.vllm_plugin.options import read_options
@@ -85,5 +86,6 @@ def _serve(layer: nn.Module, method: Any, config: VllmConfig) -> None:
     if not has_kernels and not current_platform.is_cpu():
         raise InvalidValue("tunegen needs an NVIDIA GPU of compute capability 8.0 or later")
     if isinstance(layer, RoutedExperts):
-        raise InvalidValue("it is a layer of experts")
-    serve_linear(layer, method, read_options(config).activations)
+        serve_experts(layer, method, config)
+    else:
+        serve_linear(layer, method, read_options(config).activations)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from tunegen.checkpoints.schemes import Scheme
 from tunegen.errors import InvalidValue
-from tunegen.vllm_plugin.versions import stated
+from tunegen.vllm_plugin.versions import is_act_order, stated
 
 GLOBAL_SCALES = ("weight_global_scale", "weight_scale_2")
 # Activations stay 16-bit, the shape is the whole layer's, and the config says whether the rest were ever filled.
@@ -26,7 +26,7 @@ def read(parameters: Mapping[str, Tensor], k: int, layer: nn.Module, method: Any
         packing, zero_point = stated("packing", layer, method) or packing, stated("is_sym", layer, method) is False
     if zero_point:
         names += ("weight_zero_point" if packing == "pack_quantized" else "qzeros",)
-    if reordered := bool(stated("desc_act", layer, method) or stated("has_g_idx", layer, method)):
+    if reordered := is_act_order(layer, method):
         names += ("weight_g_idx" if packing == "pack_quantized" else "g_idx",)
     if unknown := parameters.keys() - {*names, *_UNUSED}:
         raise InvalidValue(f"tunegen has no use for its tensor {min(unknown)}")
@@ -52,12 +52,32 @@ def _packing(parameters: Mapping[str, Tensor], k: int) -> tuple[str, str, tuple[
         return "mxfp4_pack_quantized", "mxfp4", ("weight_packed", "weight_scale")
     if has("weight", torch.uint8, -1, k // 2) and "weight_scale_2" in parameters:
         return "modelopt", "nvfp4", ("weight", "weight_scale", "weight_scale_2")
+    if has("weight", torch.uint8, -1, k // 2) and has("weight_scale", torch.uint8, -1, k // 32):
+        return "bytes", "mxfp4", ("weight", "weight_scale")
     raise InvalidValue("its weights are not in a 4-bit layout that tunegen reads")
+
+
+def experts_as_stored(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Undo what vLLM's loader has done to a stack of experts for the sake of its own kernels."""
+    if getattr(parameters.get("weight_packed"), "is_transposed", False):
+        return {name: tensor.data.mT if tensor.dim() == 3 else tensor for name, tensor in parameters.items()}
+    if "qweight" not in parameters or parameters["qweight"].dtype != torch.uint8:
+        return parameters
+    # For shapes that Marlin lacks, it turns GPTQ and AWQ into compressed-tensors' layout, in bytes.
+    turned = {"weight_packed": parameters["qweight"].data.view(torch.int32), "weight_scale": parameters["scales"]}
+    if (zeros := parameters.get("qzeros")) is not None and zeros.numel():
+        turned["weight_zero_point"] = zeros.data.mT.contiguous().view(torch.int32).mT
+    return turned
 
 
 def by_row(scales: Tensor, rows: Sequence[int]) -> Tensor:
     """One global scale for each part of a joined layer, as one for each row. vLLM's own kernels take the largest."""
     return torch.cat([scales[..., [part]].expand(*scales.shape[:-1], count) for part, count in enumerate(rows)], -1)
+
+
+def require_same_form(form: object, before: object) -> None:
+    if before not in (None, form):
+        raise InvalidValue(f"the new weights need other kernels than were compiled, {form} for {before}; restart vLLM")
 
 
 def replace_parameters(layer: nn.Module, old: Sequence[str], new: Mapping[str, Tensor]) -> None:

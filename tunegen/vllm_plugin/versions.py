@@ -9,8 +9,13 @@ def stated(setting: str, layer: nn.Module, method: Any) -> Any:
     """A setting of this layer's quantization, which each method and release keeps somewhere else."""
     scheme = getattr(method, "scheme", None)  # AutoRound's wraps a GPTQ or an AWQ method
     inner = getattr(scheme, "linear_method", None) or getattr(scheme, "inner_method", None)
-    holders = (method, getattr(inner or method, "quant_config", None), getattr(layer, "scheme", None))
+    holders = (layer, method, getattr(inner or method, "quant_config", None), getattr(layer, "scheme", None))
     return next((getattr(holder, setting) for holder in holders if hasattr(holder, setting)), None)
+
+
+def is_act_order(layer: nn.Module, method: Any) -> bool:
+    by_flag = stated("desc_act", layer, method) or stated("has_g_idx", layer, method)
+    return bool(by_flag) or stated("actorder", layer, method) in ("group", "dynamic")
 
 
 def columns_of(layer: nn.Module) -> int:

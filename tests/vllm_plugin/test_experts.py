@@ -1,0 +1,55 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support.checkpoints import shared_folder
+from support.vllm_models import assert_close, tiny_mixture
+
+EXPERTS = "model.layers.0.mlp.experts.routed_experts"
+
+
+@pytest.mark.parametrize("name", ["gptq", "awq", "compressed_zero_points", "nvfp4", "modelopt", "mxfp4"])
+def test_each_format_gives_what_its_dense_twin_does(name, in_vllm, tmp_path):
+    """Global scales differ between the experts, and between gate and up."""
+    model = tiny_mixture(tmp_path, name)
+    served = in_vllm("serve", model.folder)
+    assert EXPERTS in served.ours[0]
+    assert_close(served.logprobs[0], model.expected())
+
+
+@pytest.mark.parametrize(
+    ("name", "width", "arguments"),
+    [
+        ("compressed", 256, {"tensor_parallel_size": 2}),
+        ("awq", 384, {"tensor_parallel_size": 2}),  # a rank has a group and a half
+        ("gptq", 256, {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
+    ],
+)
+def test_the_ranks_add_up(name, width, arguments, in_vllm, tmp_path):
+    model = tiny_mixture(tmp_path, name, moe_intermediate_size=width)
+    served = in_vllm("serve", model.folder, **arguments)
+    assert [EXPERTS in names for names in served.ours] == [True, True]
+    assert_close(served.logprobs[0], model.expected())
+
+
+def test_a_reload_keeps_every_address(in_vllm, tmp_path):
+    first, second = (tiny_mixture(tmp_path / str(seed), "compressed", seed) for seed in (0, 1))
+    states = in_vllm("reload", [first.folder, second.folder, first.folder])
+    assert states[0] == states[2] and states[1][1] == states[0][1]
+    assert_close(states[1][0], second.expected())
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["gpt_oss_mxfp4", "minimax_m2_awq_g64", "mixtral_ct_int4_asym_g64", "qwen2_moe_gptq_g64", "qwen3_moe_ct_nvfp4"],
+)
+def test_models_that_the_real_libraries_packed(name, in_vllm):
+    folder = shared_folder("golden-models") / name
+    golden = load_file(folder / "expected.safetensors")
+    prompts = golden["input_ids"]
+    expected = golden["logits"].log_softmax(-1)[:, :-1].gather(2, prompts[:, 1:, None])[..., 0]
+    served = in_vllm("serve", str(folder), prompts.tolist(), dtype="bfloat16", max_model_len=64)
+    blocks = json.loads((folder / "config.json").read_text())["num_hidden_layers"]
+    assert sum(name.endswith("routed_experts") for name in served.ours[0]) == blocks, served.log
+    assert (torch.tensor(served.logprobs) - expected).norm() < 0.05 * (expected - expected.mean()).norm()
