@@ -1,13 +1,17 @@
 import json
 import sqlite3
+from collections import Counter
 from unittest import mock
 
 import pytest
 import torch
 
 from tunegen.bench import peers, running
+from tunegen.bench.peers.humming import weighted_sum_source
+from tunegen.bench.routing import ids_of
 from tunegen.bench.suites import problems_of
 from tunegen.cli import main
+from tunegen.kernels.compiler import cached_cubin
 from tunegen.kernels.gpus import Gpu
 from tunegen.ops import get_op
 from tunegen.tuning.measuring import Failure, Status
@@ -42,7 +46,7 @@ def workload(monkeypatch):
         "Workload": lambda problem, device: workload,
         "chained_and_spaced": tuple,
         "floor_calls": lambda nbytes: (1, 4),
-        "peers_of": lambda problem: others,
+        "peers_of": lambda *_: others,
     }.items():
         monkeypatch.setattr(running, name, fake)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
@@ -91,7 +95,7 @@ def test_a_wrong_kernel_is_not_timed(workload, capsys):
 
 def test_mm_ends_with_each_formats_speedup_over_bfloat16(workload, capsys, monkeypatch):
     workload.calls.side_effect = lambda launcher: (2, 8)
-    monkeypatch.setattr(running, "peers_of", lambda p: {"_int_mm": lambda p: (8, 8), "cublas": lambda p: (p.m, p.m)})
+    monkeypatch.setattr(running, "peers_of", lambda *_: {"_int_mm": lambda p: (8, 8), "cublas": lambda p: (p.m, p.m)})
     _, out, _ = bench(capsys, "--op", "mm", "--format", "int8", "--b-column-major")
     lines = [" ".join(line.split()) for line in out.splitlines()]
     assert "tuned int8, a row, b column 256.00 512.00 1024.00" in lines
@@ -104,9 +108,14 @@ def test_mm_ends_with_each_formats_speedup_over_bfloat16(workload, capsys, monke
         (["--suite", "decoding"], "'decoding'; the suites are decode"),
         (["--suite", "gemv", "--op", "w4a16"], "nvfp4_gemv, not w4a16"),
         (["--suite", "gemv", "--dtype", "fp16"], "no field 'dtype'"),
-        (["--op", "w4a8"], "no op 'w4a8'"),
+        (["--op", "w3a8"], "no op 'w3a8'"),
         (["--b-column-major"], "for --op mm"),
-        (["--peers", "machete"], "no peer 'machete'"),
+        (["--peers", "exllama"], "no peer 'exllama'"),
+        (["--skewed"], "--skewed is for"),
+        (["--batch", "1"], "need --model"),
+        (["--model", "a", "--suite", "decode"], "takes no"),
+        (["--model", "a", "--batch", "0"], "--batch"),
+        (["--model", "a", "--engine", "[1]"], "JSON object"),
     ],
 )
 def test_a_mistake_is_named_and_nothing_is_written(capsys, tmp_path, arguments, named):
@@ -126,3 +135,28 @@ def test_tinygemm_is_not_passed_off_as_another_format():
     problem = get_op("w4a16").problem(m=1, n=64, k=256, format="mxfp4")
     with pytest.raises(peers.Unsupported, match="int4"):
         peers.peers_of(problem)["tinygemm"](problem)
+
+
+@pytest.mark.parametrize("problem", [p for p in problems_of("experts") if p.m == 256], ids=str)
+def test_a_skewed_routing_sends_half_of_all_pairs_to_a_tenth_of_the_experts(problem):
+    ids = ids_of(problem, "skewed")
+    counts = Counter(expert for token in ids for expert in token).most_common(-(-problem.experts // 10))
+    assert sum(count for _, count in counts) == 256 * problem.top_k // 2
+    assert {len(set(token)) for token in ids} == {problem.top_k}
+
+
+def test_experts_are_judged_by_the_bytes_of_those_chosen_and_a_skewed_time_is_not_stored(workload, capsys, tmp_path):
+    workload.inputs = {"ids": torch.zeros(4, 2, dtype=torch.int32)}
+    shape = "m=4,experts=64,top_k=2,hidden=128,intermediate=128"
+    _, out, _ = bench(capsys, "--op", "MoE", "--shape", shape, "--skewed", "--json")
+    report, expert_bytes = json.loads(out), 3 * 128 * (64 + 2)
+    chosen = len(workload.inputs["ids"].unique())
+    assert chosen > 1 and report["by_tokens"].keys() == {"decode"}
+    assert report["results"][0]["times"]["floor"]["gb_per_s"] == pytest.approx(chosen * expert_bytes / 2000)
+    assert report["results"][0]["times"]["tuned"]["gb_per_s"] < 64 * expert_bytes / 4000
+    assert sqlite3.connect(tmp_path / "user.db").execute("SELECT count(*) FROM benchmarks").fetchone() == (0,)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_sum_that_completes_hummings_experts_compiles(dtype):
+    assert b"weighted_sum" in cached_cubin(weighted_sum_source(problems_of("experts", dtype=dtype)[0]), "sm_90a")

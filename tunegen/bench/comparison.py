@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from tunegen.bench.routing import Routing, bytes_read
 from tunegen.problems import Problem
 from tunegen.winners.dispatch import Choice
 
@@ -26,8 +27,13 @@ class Times(NamedTuple):
 class Comparison:
     problem: Problem
     choice: Choice
+    routing: Routing = "even"  # of a layer of experts
     times: dict[str, Times] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)  # why each of the other peers has no time
+
+    @property
+    def floor_bytes(self) -> int:
+        return self.problem.cold_bytes if self.routing == "even" else bytes_read(self.problem, self.routing)
 
     @property
     def peers(self) -> dict[str, Times]:
@@ -47,7 +53,8 @@ class Comparison:
 
     def figures(self, name: str) -> dict[str, Any]:
         times = self.times[name]
-        nbytes = self.problem.cold_bytes if name == FLOOR else self.problem.nbytes
+        unread = sum(spec.nbytes for spec in self.problem.cold.values()) - self.floor_bytes  # experts with no token
+        nbytes = self.floor_bytes if name == FLOOR else self.problem.nbytes - unread
         return {
             **times._asdict(),
             "time_us": times.score,

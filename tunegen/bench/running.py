@@ -8,6 +8,7 @@ import torch
 
 from tunegen.bench.comparison import DEFAULT, FLOOR, TUNED, Comparison, Times
 from tunegen.bench.peers import Unsupported, peers_of
+from tunegen.bench.routing import Routing, ids_of
 from tunegen.errors import InvalidValue, TunegenError
 from tunegen.files import StrPath
 from tunegen.kernels import driver
@@ -24,19 +25,25 @@ from tunegen.winners.defaults import default_config
 
 
 def bench(
-    problems: Sequence[Problem], peers: Collection[str] | None = None, db: StrPath | None = None
+    problems: Sequence[Problem],
+    peers: Collection[str] | None = None,
+    db: StrPath | None = None,
+    routing: Routing = "even",
 ) -> Iterator[Comparison]:
-    """A comparison for each problem, as soon as it is measured and stored. `peers` limits them to those named."""
+    """A comparison for each problem, as soon as it is measured and stored. `peers` limits them to those named.
+
+    Times on a skewed routing are not stored, since they are not the problem's own.
+    """
     known = dict.fromkeys(name for problem in problems for name in peers_of(problem))
     if unknown := set(peers or ()) - known.keys():
         raise InvalidValue(f"there is no peer {min(unknown)!r} here; the peers are {', '.join(known) or 'none'}")
     gpu = current_gpu()
     with Store(db) as store:
         for problem in problems:
-            comparison = Comparison(problem, CATALOG.at(db).choose(problem, gpu))
+            comparison = Comparison(problem, CATALOG.at(db).choose(problem, gpu), routing)
             _time_our_kernels(comparison, gpu)
             _time_peers(comparison, peers)
-            for name, times in comparison.times.items():
+            for name, times in comparison.times.items() if routing == "even" else ():
                 store.add_benchmark(problem, gpu, name, *times)
             yield comparison
 
@@ -54,6 +61,8 @@ def current_gpu() -> Gpu:
 def _time_our_kernels(comparison: Comparison, gpu: Gpu) -> None:
     problem, choice, device = comparison.problem, comparison.choice, driver.current_device()
     workload = Workload(problem, device)
+    if comparison.routing != "even":
+        workload.inputs["ids"].copy_(torch.tensor(ids_of(problem, comparison.routing)))
     kernels = {TUNED: (families()[choice.template], choice.config), DEFAULT: default_config(problem, gpu)}
     for name, (family, config) in kernels.items():
         launcher = load(family.render(problem, gpu, config), problem, device)
@@ -62,11 +71,11 @@ def _time_our_kernels(comparison: Comparison, gpu: Gpu) -> None:
         except Failure as failure:
             raise TunegenError(f"{family.name} {dict(config)} is wrong on {problem}: {failure.reason}") from None
         comparison.times[name] = Times(*chained_and_spaced(workload.calls(launcher)))
-    comparison.times[FLOOR] = Times(*chained_and_spaced(floor_calls(problem.cold_bytes)))
+    comparison.times[FLOOR] = Times(*chained_and_spaced(floor_calls(comparison.floor_bytes)))
 
 
 def _time_peers(comparison: Comparison, wanted: Collection[str] | None) -> None:
-    for name, peer in peers_of(comparison.problem).items():
+    for name, peer in peers_of(comparison.problem, comparison.routing).items():
         if wanted is not None and name not in wanted:
             continue
         try:

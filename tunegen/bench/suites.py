@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from tunegen.errors import InvalidValue
+from tunegen.names import canonical_name
 from tunegen.ops import get_op
 from tunegen.problems import Problem
 
@@ -17,6 +18,16 @@ def _layers(*batches: int) -> Suite:
     return Suite("w4a16", [{"m": m, "n": n, "k": k, "group_size": group} for n, k, group in layers for m in batches])
 
 
+def _experts() -> Suite:
+    """Those of Qwen3-30B-A3B, Qwen3.6-35B-A3B, Mixtral-8x7B and gpt-oss-20b."""
+    sizes = [(128, 8, 2048, 768), (256, 8, 2048, 512), (8, 2, 4096, 14336), (32, 4, 2880, 2880)]
+    layers: list[dict[str, Any]] = [
+        dict(zip(("experts", "top_k", "hidden", "intermediate"), each, strict=True)) for each in sizes
+    ]
+    layers[-1] |= {"format": "mxfp4", "activation": "gpt_oss"}
+    return Suite("moe", [{"m": m, **layer} for layer in layers for m in (1, 4, 16, 64, 256, 2048)])
+
+
 _GEMV_SHAPES = [(7168, 16384, 1), (4096, 7168, 8), (7168, 2048, 4)]
 _MM_FORMATS, _MM_SIZES = ("int8", "int4", "fp8", "fp16acc"), (1024, 2048, 4096)
 
@@ -24,15 +35,16 @@ SUITES = {
     "decode": _layers(1, 16),
     "batch": _layers(64, 256),
     "prefill": _layers(2048),
+    "experts": _experts(),
     "gemv": Suite("nvfp4_gemv", [{"m": m, "k": k, "l": l} for m, k, l in _GEMV_SHAPES]),
     "mm": Suite("mm", [{"m": s, "n": s, "k": s, "format": format} for format in _MM_FORMATS for s in _MM_SIZES]),
 }
 
 
 def get_suite(name: str) -> Suite:
-    if name not in SUITES:
+    if canonical_name(name) not in SUITES:
         raise InvalidValue(f"there is no suite {name!r}; the suites are {', '.join(SUITES)}")
-    return SUITES[name]
+    return SUITES[canonical_name(name)]
 
 
 def first_suite_of(op: str) -> str:

@@ -7,13 +7,15 @@ from typer import Option
 from tunegen.bench import suites
 from tunegen.bench.comparison import DENSE, TUNED, Comparison, summary
 from tunegen.cli import options
-from tunegen.cli.output import print_json, print_note, print_table
+from tunegen.cli.output import print_json, print_line, print_note, print_table
 from tunegen.errors import InvalidValue
 from tunegen.names import canonical_name
 from tunegen.ops import get_op
 from tunegen.problems import Problem
 from tunegen.problems.shapes import parse_shape
 from tunegen.winners.database import check_database
+
+_MOST_DECODE_TOKENS = 64
 
 Suite = Annotated[str | None, Option("--suite", metavar="NAME", help=f"One of {', '.join(suites.SUITES)}.")]
 Peers = Annotated[str | None, Option("--peers", metavar="A,B", help="Only these peers, or none. Else all installed.")]
@@ -32,6 +34,9 @@ def command(
     a_column_major: AColumnMajor = False,
     b_column_major: BColumnMajor = False,
     peers: Peers = None,
+    skewed: Annotated[
+        bool, Option("--skewed", help="For moe: half of all pairs go to a tenth of the experts.")
+    ] = False,
     model: Annotated[str | None, Option(metavar="DIR", help="Time this model in vLLM, in tokens a second.")] = None,
     batch: Annotated[str | None, Option(metavar="A,B", help="With --model: the batch sizes. Else 1,16,64.")] = None,
     engine: Annotated[str | None, Option(metavar="JSON", help="With --model: more arguments of vllm.LLM.")] = None,
@@ -46,13 +51,14 @@ def command(
     \b
     tunegen bench --shape 16x4096x4096
     tunegen bench --suite decode --format nvfp4
+    tunegen bench --suite experts --skewed
     tunegen bench --op mm --b-column-major
     tunegen bench --model ./Llama-3.1-8B-AWQ
     """
     names = None if peers is None else [name for name in map(canonical_name, _words(peers)) if name != "none"]
     if model is not None:
-        if shapes or suite or op or a_column_major or b_column_major or folders:
-            raise InvalidValue("--model times a whole model, so it takes no --shape, --suite, --op or --from")
+        if shapes or suite or op or a_column_major or b_column_major or folders or skewed:
+            raise InvalidValue("--model times a whole model, so it takes no --shape, --suite, --op, --from or --skewed")
         from tunegen.cli.model_bench import bench_model
 
         flags = {"format": format, "group_size": group_size, "zero_point": zero_point, "dtype": dtype}
@@ -61,10 +67,13 @@ def command(
     if batch is not None or engine is not None:
         raise InvalidValue("--batch and --engine need --model")
     options.load_folders(folders)
+    op = op and get_op(op).name
     suite_op = suites.get_suite(suite).op if suite else None
     if suite_op and op not in (None, suite_op):
         raise InvalidValue(f"the suite {suite} is of the op {suite_op}, not {op}")
     op = suite_op or op or options.DEFAULT_OP
+    if skewed and op != "moe":
+        raise InvalidValue(f"--skewed is for --suite experts and --op moe, not {op}")
     fields = {"format": format, "zero_point": zero_point, "dtype": dtype} | _layouts(op, a_column_major, b_column_major)
     problems: list[Problem] = []
     for size in options.group_sizes(group_size):
@@ -77,7 +86,7 @@ def command(
     from tunegen.bench.running import bench, current_gpu
 
     comparisons: list[Comparison] = []
-    for comparison in bench(list(dict.fromkeys(problems)), names, db):
+    for comparison in bench(list(dict.fromkeys(problems)), names, db, "skewed" if skewed else "even"):
         for name, reason in comparison.skipped.items():
             if not any(earlier.skipped.get(name) == reason for earlier in comparisons):
                 print_note(f"{name} is left out: {reason}")
@@ -90,11 +99,21 @@ def command(
             _print_comparison(comparison)
     if as_json:
         results = [comparison.as_json() for comparison in comparisons]
-        print_json({"gpu": dataclasses.asdict(current_gpu()), "results": results, "summary": summary(comparisons)})
+        report = {"gpu": dataclasses.asdict(current_gpu()), "results": results, "summary": summary(comparisons)}
+        print_json(report | ({"skewed": skewed, "by_tokens": _by_tokens(comparisons)} if op == "moe" else {}))
         return
     if op == "mm":
         _print_speedups(comparisons)
+    for name, means in _by_tokens(comparisons).items() if op == "moe" else ():
+        _print_summary(name.capitalize(), means)
     _print_summary(current_gpu().name, summary(comparisons))
+
+
+def _by_tokens(comparisons: Sequence[Comparison]) -> dict[str, dict[str, float | None]]:
+    """Few tokens are bound by memory, and many by arithmetic."""
+    few = [each for each in comparisons if each.problem.m <= _MOST_DECODE_TOKENS]
+    many = [each for each in comparisons if each.problem.m > _MOST_DECODE_TOKENS]
+    return {name: summary(some) for name, some in (("decode", few), ("batch", many)) if some}
 
 
 def _words(text: str) -> list[str]:
@@ -137,4 +156,4 @@ def _print_summary(gpu: str, means: dict[str, float | None]) -> None:
     figures = [f"{means['share_of_floor']:.0%} of the floor", f"{means['over_default']:.2f}x the default"]
     if means["over_best_peer"] is not None:
         figures.append(f"{means['over_best_peer']:.2f}x the best peer (least {means['least_over_best_peer']:.2f}x)")
-    print(f"{gpu}, geometric means: {', '.join(figures)}")
+    print_line(f"{gpu}, geometric means: {', '.join(figures)}")
