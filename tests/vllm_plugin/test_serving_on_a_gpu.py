@@ -3,7 +3,8 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.vllm_models import add_adapter, assert_close, tiny_llama
+import torch
+from support.vllm_models import PROMPT, add_adapter, assert_close, tiny_llama, tiny_mixture
 from support.vllm_server import assert_completed, complete_over_http
 
 pytestmark = pytest.mark.gpu
@@ -28,6 +29,8 @@ def runs(in_vllm, tmp_path_factory):
         model = llama("gptq")
         plain, adapter = model.expected_next(), add_adapter(tmp_path_factory.mktemp("lora") / "adapter", model)
         started["lora"] = (plain, model.expected_next()), in_vllm.start("serve_with_adapter", model.folder, adapter)
+        model = tiny_mixture(tmp_path_factory.mktemp("experts"), "gptq")
+        started["experts"] = model, in_vllm.start("serve", model.folder, enforce_eager=False)
         for name, dtype in DTYPES.items():
             model = llama(name, attention_bias=name == "awq")
             both = [in_vllm.start("serve", model.folder, dtype=dtype, quantization=each) for each in ("tunegen", None)]
@@ -62,6 +65,16 @@ def test_a_sum_is_joined_to_its_norm(runs):
     model, run = runs["sums"]
     assert_close(run.result().logprobs[0], model.expected())
     assert (run.result().calls["tunegen_vllm::add_norm"], run.result().calls["tunegen_vllm::norm"]) == (4, 1)
+
+
+def test_experts_run_in_graphs(runs):
+    model, run = runs["experts"]
+    served = run.result()
+    assert any(name.endswith("routed_experts") for name in served.ours[0])
+    assert served.kernels_at_end == served.kernels_at_start
+    assert_close(served.logprobs[0], model.expected())
+    greedy = model.twin(torch.tensor([PROMPT + served.tokens])).logits[0, len(PROMPT) - 1 : -1].detach()
+    assert_close(greedy[range(len(greedy)), served.tokens], greedy.amax(1))
 
 
 def test_graphs_outlive_sleep_and_reloading(runs):
