@@ -107,6 +107,11 @@ def test_an_output_does_not_replace_the_served_table_or_an_authors_file(writer, 
     assert "is an input" in cli(*writer.split(), template, "--from", template.parent).err
 
 
+def test_a_recording_does_not_replace_the_workload_that_it_is_of(cli, tmp_path):
+    (path := tmp_path / "served").write_text('{"version": 1, "op": "w4a16", "problem": {"m": 1, "n": 64, "k": 64}}')
+    assert "served is an input" in cli("tune", "--workload", path, "--record", path).err
+
+
 def test_a_database_does_not_take_the_name_of_a_folder(toy, cli, tmp_path):
     result = cli("merge", table(tmp_path / "table.json", winner()), "--db", f"{tmp_path}/new/")
     assert result.status == 2 and "new/ is a folder" in result.err

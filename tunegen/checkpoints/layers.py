@@ -139,7 +139,7 @@ def _listed(checkpoint: Checkpoint, skeleton: Skeleton, scheme_of: _SchemeOf) ->
     try:
         shapes = linear_layers(checkpoint.text_config, checkpoint.config.has("text_config"))
     except InvalidValue as error:
-        raise InvalidValue(f"{skeleton.failure}; {error}") from None
+        raise InvalidValue("; ".join(dict.fromkeys([str(skeleton.failure), str(error)]))) from None
     return _of_shapes(shapes, skeleton, scheme_of)
 
 

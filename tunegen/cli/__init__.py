@@ -1,5 +1,7 @@
 """The command line. Each module in `commands` is one command: it parses, calls the library and prints."""
 
+import atexit
+import gc
 import importlib
 import pkgutil
 import sys
@@ -41,6 +43,8 @@ def application() -> typer.Typer:
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command and exit. A user's mistake gets a line or two, and no traceback."""
+    if arguments is None:  # the process is ours, and collecting what torch and transformers leave takes a second
+        atexit.register(gc.freeze)
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
         with guarded_streams():

@@ -71,12 +71,12 @@ def command(
     if mistake := next((message for message, made in mistakes.items() if made), None):
         raise InvalidValue(mistake)
     options.load_folders(folders)
+    problems = [] if workload is None else read_workload(workload)  # first, so that --record cannot replace it
     sweep = None if record is None else Destination(record, db).path
     limit = None if budget is None else Budget.read(budget)
     settings = TuneSettings(limit, refresh, tuple(templates or ()), sweep, timeout, read_sampler(sampler))
     notes: list[str] = []
     if workload is not None:
-        problems = read_workload(workload)
         if not problems:
             raise InvalidValue(f"{workload} names no problem")
     elif model is None:
