@@ -127,13 +127,14 @@ class _Stdout(io.FileIO):
 
 def checked_stdout() -> TextIO:
     """A stdout that writes each line whole, or raises. Python's own, unbuffered, drops the rest of a short write."""
-    if sys.stdout is None:
+    stdout = sys.stdout
+    if stdout is None:
         raise TunegenError("cannot write the output: stdout is closed")
-    if sys.stdout is not sys.__stdout__:  # a notebook's, or checked already
-        return sys.stdout
-    sys.stdout.flush()
-    buffer = io.BufferedWriter(_Stdout(sys.stdout.fileno(), "w", closefd=False))
-    return io.TextIOWrapper(buffer, sys.stdout.encoding, "backslashreplace", line_buffering=True)  # a locale may lack µ
+    if id(stdout) != id(sys.__stdout__):  # a notebook's, or checked already
+        return stdout
+    stdout.flush()
+    buffer = io.BufferedWriter(_Stdout(stdout.fileno(), "w", closefd=False))
+    return io.TextIOWrapper(buffer, stdout.encoding, "backslashreplace", line_buffering=True)  # a locale may lack µ
 
 
 class Destination:
