@@ -33,10 +33,11 @@ def operands(m, device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_one_graph_with_no_guard_on_m_serves_every_bucket(device):
-    graphs = []
+    guards = []
 
     def backend(graph, inputs):
-        graphs.append(next(each for each in inputs if isinstance(each, torch.SymInt)).node.shape_env)
+        shape_env = next(each for each in inputs if isinstance(each, torch.SymInt)).node.shape_env
+        guards.append(list(shape_env.guards))  # before Inductor adds one of its own, for 32-bit indices
         return torch._dynamo.lookup_backend("inductor" if device == "cuda" else "aot_eager")(graph, inputs)
 
     compiled = torch.compile(layers, backend=backend, fullgraph=True)
@@ -45,7 +46,7 @@ def test_one_graph_with_no_guard_on_m_serves_every_bucket(device):
         for tensor in given:
             torch._dynamo.mark_dynamic(tensor, 0)
         torch.testing.assert_close((compiled(*given), given), (layers(*expected), expected))
-    assert [shape_env.guards for shape_env in graphs] == [[]]
+    assert guards == [[]]
 
 
 def test_the_built_in_front_ends_compile_whole():

@@ -77,5 +77,7 @@ def _repacked(weights: Sequence[Weight]) -> Weight:
         all_zeros = torch.cat(
             [middle.expand(len(c), -1) if z is None else z for c, z in zip(codes, zeros, strict=True)]
         )
-    joined = torch.cat(codes), torch.cat(scales), all_zeros, torch.cat(row_scales), orders[0]
+    as_bytes = [part.flatten().contiguous().view(torch.uint8) for part in scales]  # CUDA's cat has no kernel for e8m0
+    all_scales = torch.cat(as_bytes).view(scales[0].dtype).view(-1, layout.groups)
+    joined = torch.cat(codes), all_scales, all_zeros, torch.cat(row_scales), orders[0]
     return pack(layout.format, layout.group_size, *joined)
