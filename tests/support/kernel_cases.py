@@ -1,4 +1,4 @@
-"""Seeded problems and legal configs for any op, drawn so that every family and each way of unpacking or scheduling has its turn."""
+"""Seeded problems and legal configs for any op, in which each family, unpacking and schedule has its turn."""
 
 import itertools
 from typing import NamedTuple
