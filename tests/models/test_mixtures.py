@@ -241,11 +241,12 @@ def test_loading_never_makes_a_dense_copy_of_the_experts(tmp_path):
 def test_an_activation_that_is_not_served_is_refused_by_name(kind, changes, name, tmp_path):
     model = dense_mixture(kind, **changes)
     write_folder(tmp_path, *packed_experts(model, "gptq"))
-    for attempt in (lambda: tunegen.load_model(tmp_path), lambda: tunegen.quantize_model(model)):
-        with pytest.raises(TunegenError, match=name):
-            attempt()
-    assert name in plan_model(tmp_path).notes[-1] and not named(model, tunegen.Linear)
-    assert named(tunegen.quantize_model(model, skip=["experts"]), tunegen.Linear)
+    with pytest.raises(TunegenError, match=name):
+        tunegen.load_model(tmp_path)
+    assert name in plan_model(tmp_path).notes[-1]
+    with pytest.warns(UserWarning, match=f"dense: .*{name}"):
+        tunegen.quantize_model(model)
+    assert named(model, tunegen.Linear) and not named(model, tunegen.Experts)
 
 
 @pytest.mark.parametrize(
@@ -273,25 +274,38 @@ def test_a_blocks_layers_may_differ_in_their_groups_and_zero_points(tmp_path):
     assert model.get_submodule(EXPERTS).problem(1, 2, "float16") in plan_model(tmp_path).layers.values()
 
 
-def test_a_formula_that_differs_only_by_a_constant_is_refused():
+def test_experts_whose_formula_differs_only_by_a_constant_stay_dense():
     model = dense_mixture("gpt_oss")
     model.model.layers[1].mlp.experts.alpha = 1.7
-    with pytest.raises(TunegenError, match=r"layers\.1\.mlp\.experts.*activation of GptOssExperts"):
+    with pytest.warns(UserWarning, match=r"layers\.1\.mlp\.experts stays dense: the activation of GptOssExperts"):
         tunegen.quantize_model(model)
+    assert named(model, tunegen.Experts) == {EXPERTS}
 
 
 def test_a_gate_that_only_transformers_faster_implementations_call_is_examined_too():
     model = dense_mixture("mixtral")
     model.model.layers[0].mlp.experts._apply_gate = lambda rows: rows.chunk(2, -1)[0]
-    with pytest.raises(TunegenError, match="activation of MixtralExperts"):
+    with pytest.warns(UserWarning, match="activation of MixtralExperts"):
         tunegen.quantize_model(model)
 
 
-def test_experts_of_another_arrangement_are_refused_by_name():
-    with pytest.raises(TunegenError, match="arrangement of JetMoeParallelExperts"):
-        tunegen.quantize_model(dense_model(model_type="jetmoe", kv_channels=32, num_local_experts=2))
-    with pytest.raises(TunegenError, match="cannot be int8"):
-        tunegen.quantize_model(dense_mixture("mixtral"), "int8")
+@pytest.mark.parametrize(
+    ("build", "format", "reason"),
+    [
+        (
+            lambda: dense_model(model_type="jetmoe", kv_channels=32, num_local_experts=2),
+            "int4",
+            "JetMoeParallelExperts",
+        ),
+        (lambda: dense_mixture("mixtral"), "int8", "cannot be int8"),
+    ],
+)
+def test_a_model_whose_experts_stay_dense_is_rounded_saved_and_loaded(build, format, reason, tmp_path):
+    with pytest.warns(UserWarning, match=f"more stay dense: .*{reason}") as warned:
+        model = tunegen.quantize_model(build(), format)
+    assert len(warned) == 1 and named(model, tunegen.Linear) and not named(model, tunegen.Experts)
+    model.save_pretrained(tmp_path)
+    assert logits(tunegen.load_model(tmp_path)).equal(logits(model))
 
 
 @pytest.mark.parametrize(

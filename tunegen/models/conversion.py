@@ -1,6 +1,7 @@
 """`quantize_model`: round a dense model's linear layers and experts."""
 
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from tunegen.checkpoints.mixtures import Mixture, holds_experts, read_mixture
+from tunegen.checkpoints.mixtures import Mixture, read_mixture
 from tunegen.checkpoints.roundable import is_transposed, matrix_shape, read_skip, roundable
 from tunegen.errors import InvalidValue
 from tunegen.models.replacing import assemble, install
@@ -31,7 +32,8 @@ def quantize_model(
     """Replace `model`'s linear layers with `Linear` and its experts with `Experts`, in place, and return it.
 
     The options are `quantize`'s. The modules that `skip` names stay dense, as do the output head, routers, vision
-    towers and layers tied to another module's weight. A refusal leaves the model as it was.
+    towers and layers tied to another module's weight. So do experts that no kernel serves, with a warning.
+    A refusal leaves the model as it was.
     """
     if not isinstance(model, nn.Module):
         raise InvalidValue(f"quantize_model takes a torch module, not {type(model).__name__}")
@@ -56,11 +58,21 @@ class Rounding:
 
     def __init__(self, model: nn.Module, layout: Layout, skip: Sequence[str]) -> None:
         self._model, self._layout = model, layout
-        self.places = {names[0]: names for names in roundable(model, skip)}
+        self.places: dict[str, list[str]] = {}
+        self._mixtures: dict[str, Mixture | None] = {}
+        unserved: dict[str, list[str]] = {}
+        for names in roundable(model, skip):
+            try:
+                self._mixtures[names[0]] = self._examined(model.get_submodule(names[0]))
+                self.places[names[0]] = names
+            except InvalidValue as error:
+                unserved.setdefault(str(error), []).append(names[0])
+        for reason, (first, *others) in unserved.items():
+            which = f"{first} and {len(others)} more stay" if others else f"{first} stays"
+            warnings.warn(f"{which} dense: {reason}", stacklevel=3)
         if not self.places:
             hint = "for a single layer, use Linear(quantize(layer.weight), layer.bias)"
             raise InvalidValue(f"the {type(model).__name__} has no nn.Linear inside it to quantize; {hint}")
-        self._mixtures = {name: self._examined(name) for name in self.places}
         self._parts: dict[str, dict[str, Any]] = {name: {} for name in self.places}
 
     @property
@@ -94,15 +106,13 @@ class Rounding:
         dtype = getattr(dense, "down_proj" if mixture else "weight").dtype
         install(self._model, self.places[name], assemble(self._parts.pop(name), mixture).to(dtype), mixture)
 
-    def _examined(self, name: str) -> Mixture | None:
-        """Whatever can be refused without a look at the values."""
-        module = self._model.get_submodule(name)
-        with _naming(name):
-            mixture = read_mixture(module) if holds_experts(module) else None
-            for n, k in mixture.shapes.values() if mixture else filter(None, [matrix_shape(module)]):
-                replace(self._layout, n=n, k=k)  # a layout checks its size
-            if mixture:
-                mixture.problem(self._layout.format)
+    def _examined(self, module: nn.Module) -> Mixture | None:
+        """Refuses what no kernel serves, whatever its values."""
+        if shape := matrix_shape(module):
+            replace(self._layout, n=shape[0], k=shape[1])  # a layout checks its size
+            return None
+        mixture = read_mixture(module)
+        mixture.problem(self._layout.format)
         return mixture
 
     def _expert_parts(self, mixture: Mixture, parameter: str, values: Tensor) -> dict[str, Any]:
