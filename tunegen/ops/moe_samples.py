@@ -87,6 +87,7 @@ def moved_routings(p: Problem, inputs: Mapping[str, Any], count: int) -> list[di
     """One routing, moved each time to experts that no other call reads. The weights are cloned once all are used."""
     chosen, ranks = inputs["ids"].unique(return_inverse=True)
     a_stack = p.experts // len(chosen)
-    stacks = [{}] + [{name: inputs[name].clone() for name in p.cold} for _ in range((count - 1) // a_stack)]
+    clones = ({name: inputs[name].clone() for name in p.cold} for _ in range((count - 1) // a_stack))
+    stacks: list[dict[str, Any]] = [{}, *clones]
     ranks = ranks.to(inputs["ids"].dtype)
     return [stacks[call // a_stack] | {"ids": ranks + call % a_stack * len(chosen)} for call in range(count)]

@@ -34,7 +34,7 @@ class W4A16(Op):
     def complete(self, given: dict[str, Value]) -> dict[str, Value]:
         format = formats.FORMATS[str(given.get("format", self.fields["format"].default))]
         scale_type = format.scale_type_for(str(given.get("dtype", "bfloat16")))
-        values = {"group_size": format.group_sizes[0], "scale_type": scale_type} | given
+        values: dict[str, Value] = {"group_size": format.group_sizes[0], "scale_type": scale_type, **given}
         format.check(int(values["group_size"]), bool(values.get("zero_point")), str(values["scale_type"]))
         return values
 

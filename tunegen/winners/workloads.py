@@ -43,7 +43,7 @@ def add_to_workload(path: Path, problems: Iterable[Problem], gpu: Gpu) -> None:
     with path.open("a+b", buffering=0) as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         file.seek(0)
-        content = read_at_most(file, MOST_BYTES, str(path))  # type: ignore[arg-type]
+        content = read_at_most(file, MOST_BYTES, str(path))
         text = decode_text(content)
         known = list(_lines(text, path).values())
         added = ""
