@@ -1,5 +1,6 @@
 """Folders that release 0.1.0's `tunegen new` wrote, with a winner each that it stored. Their times are invented."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -65,3 +66,27 @@ def test_it_keeps_a_name_that_a_later_release_gave_to_a_family(tmp_path):
         (folder / f"my_decode{suffix}").rename(folder / f"{name}{suffix}")
     with loaded(folder):
         assert families_of(OPS["w4a16"])[name].template_path.parent == folder
+
+
+@pytest.mark.parametrize(
+    ("ignored", "variant"),
+    [
+        ("BIAS = false", {"bias": True}),
+        ("REORDERED = false", {"reordered": True}),
+        ('SCALE_TYPE = "bfloat16"', {"scale_type": "float16"}),
+    ],
+)
+def test_a_family_keeps_its_winner_but_does_not_serve_a_variant_that_it_ignores(ignored, variant, tmp_path):
+    folder = shutil.copytree(FOLDERS / "my_decode", tmp_path / "my_decode")
+    fields = {"m": 1, "n": 4096, "k": 4096}
+    asked = fields | {"gpu": "H100", "db": shutil.copy(SAMPLES / "folders_v1.db", tmp_path)}
+    with loaded(folder):
+        assert tunegen.lookup(**asked, **variant).template == "my_decode"
+        for path in folder.rglob("*.j2"):
+            name, value = ignored.split(" = ")
+            path.write_text(re.sub(rf"\b{name}\b(?=[^\n]*[%}}]}})", value, path.read_text()))
+        tunegen.load_folder(folder)
+        assert tunegen.lookup(**asked).template == "my_decode"
+        assert tunegen.lookup(**asked, **variant).template != "my_decode"
+        with pytest.raises(tunegen.TunegenError, match=f"takes no notice of {min(variant)}"):
+            render("my_decode", fields | variant, **tunegen.lookup(**asked).config)

@@ -140,3 +140,10 @@ def test_the_default_tolerance_is_exact_for_integers_and_allows_a_subnormal_resu
 def test_two_problems_hold_every_other_variant(problem, changes):
     assert [dict({*other.values} - {*problem.values}) for other in problem.other_variants()] == changes
     assert all(other.without_variants() == problem for other in problem.other_variants())
+
+
+def test_a_variant_that_is_not_served_does_not_hide_the_others():
+    problem = get_op("w4a16").problem(m=1, n=64, k=64)
+    others = problem.other_variants(lambda other: not other.bias)
+    changes = {value for other in others for value in other.values} - {*problem.values}
+    assert changes == {("scale_type", "float16"), ("scale_type", "float32"), ("reordered", True)}

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -51,20 +52,23 @@ class Family:
     template_path: Path
     space: Space
     options: CompileOptions = field(default_factory=CompileOptions)
+    vital_variants: tuple[str, ...] = ()  # those that code cannot serve if it is the same with and without them
 
     def render(self, problem: Problem, gpu: Gpu, config: Config, mark: Marker | None = None) -> Kernel:
         """Raises `Illegal`, with the template's reason, for a config that cannot run here."""
         if fault := self.space.fault(config):
             raise Illegal(fault)
-        knobs = {knob: config[knob] for knob in self.space.knobs}
-        return Kernel(self.name, knobs, *self._render(problem, self.names(problem, gpu) | knobs, mark))
+        kernel = self._kernel(problem, gpu, config, mark)
+        if ignored := self._ignored_variant(problem, gpu, config):
+            raise Illegal(f"its code takes no notice of {ignored}")
+        return kernel
 
     def is_legal(self, problem: Problem, gpu: Gpu, config: Config) -> bool:
-        return not self.space.fault(config) and bool(self._judge(problem, gpu, promising=False)(config))
+        return self._accepts(problem, gpu, config, promising=False)
 
     def is_promising(self, problem: Problem, gpu: Gpu, config: Config) -> bool:
         """Legal, and it also meets the template's `prefer` lines: it suits this problem."""
-        return not self.space.fault(config) and bool(self._judge(problem, gpu, promising=True)(config))
+        return self._accepts(problem, gpu, config, promising=True)
 
     def legal_configs(self, problem: Problem, gpu: Gpu) -> Iterator[Config]:
         return self._sift(self._judge(problem, gpu, promising=False), {})
@@ -81,6 +85,24 @@ class Family:
         """What a template sees besides its knobs. `M` is the top of the bucket; the kernel gets the true `m`."""
         values = {name.upper(): value for name, value in problem.bucketed().values}
         return values | {"gpu": gpu, "prefer": lambda condition, reason: "", "mark": lambda phase: _NO_MARK}
+
+    def _kernel(self, problem: Problem, gpu: Gpu, config: Config, mark: Marker | None = None) -> Kernel:
+        knobs = {knob: config[knob] for knob in self.space.knobs}
+        return Kernel(self.name, knobs, *self._render(problem, self.names(problem, gpu) | knobs, mark))
+
+    def _accepts(self, problem: Problem, gpu: Gpu, config: Config, promising: bool) -> bool:
+        if self.space.fault(config) or not self._judge(problem, gpu, promising)(config):
+            return False
+        return not self._ignored_variant(problem, gpu, config)
+
+    def _ignored_variant(self, problem: Problem, gpu: Gpu, config: Config) -> str | None:
+        for name in self.vital_variants:
+            without = problem.try_replace({name: None})
+            if without and without != problem:
+                with suppress(Illegal):
+                    if len({self._kernel(each, gpu, config).code_hash for each in (problem, without)}) == 1:
+                        return name
+        return None
 
     def _sift(self, judge: Verdict, chosen: dict[str, Any]) -> Iterator[Config]:
         """Choose knobs in the space's order. A verdict that needs no more of them holds for all their values."""

@@ -1,5 +1,6 @@
 """Ops and families from a user's folder: for each family `NAME.toml` and its code, and for a new op `op.py`."""
 
+import dataclasses
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -12,9 +13,9 @@ from tunegen.kernels.family import Family
 from tunegen.kernels.space import Space, line_of, read_space
 from tunegen.kernels.templating import environment, located_errors
 from tunegen.kernels.text import read_source
-from tunegen.ops import OPS, families
+from tunegen.ops import BUILT_IN, OPS, families
 from tunegen.ops.op_file import NAME, read_ops
-from tunegen.problems import Op
+from tunegen.problems import Op, Size
 
 # No folder could ever have these names. Any other built-in name may be older in a user's folder, and gives way to it.
 _FIRST_OPS = {"w4a16", "nvfp4_gemv", "mm"}
@@ -93,8 +94,15 @@ def _read_families(folder: Path, ops: Mapping[str, Op], taken: Collection[str]) 
             raise InvalidValue(f"{path}: name a family with small letters, digits and underscores")
         if name in taken:
             raise InvalidValue(f"{path}: there is already a family {name!r}; rename its files")
-        found[name] = (_cuda_family if path.suffix == ".toml" else _template_family)(name, path, ops)
+        family = (_cuda_family if path.suffix == ".toml" else _template_family)(name, path, ops)
+        found[name] = dataclasses.replace(family, vital_variants=_vital_variants(ops[family.space.op]))
     return found
+
+
+def _vital_variants(op: Op) -> tuple[str, ...]:
+    """An author who adds a family to a built-in op may not know of its bias, or of its other types."""
+    is_built_in = op is BUILT_IN.get(op.name)
+    return tuple(name for name, field in op.variants.items() if is_built_in and not isinstance(field, Size))
 
 
 def _template_family(name: str, template: Path, ops: Mapping[str, Op]) -> Family:

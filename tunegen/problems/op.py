@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -191,20 +191,22 @@ class Problem:
     def without_variants(self) -> Problem:
         return self.op.problem(**self.fields)
 
-    def other_variants(self) -> list[Problem]:
-        """A few problems that share this one's winner, and between them hold every other value of each variant."""
+    def other_variants(self, served: Callable[[Problem], bool] = lambda problem: True) -> list[Problem]:
+        """A few problems that share this one's winner. Between them they hold each other value that is `served`."""
+
+        def allowed(changes: Mapping[str, Value]) -> bool:
+            return (changed := self.try_replace(changes)) is not None and served(changed)
+
         changes = [
             {name: value}
             for name, field in self.op.variants.items()
             for value in field.examples
-            if value != getattr(self, name) and self.try_replace({name: value})
+            if value != getattr(self, name) and allowed({name: value})
         ]
         # Two problems cost little to compile, and keep neighbouring changes apart.
         groups: list[dict[str, Value]] = [{}, {}]
         for change in changes:
-            fitting = [
-                group for group in groups if group.keys().isdisjoint(change) and self.try_replace(group | change)
-            ]
+            fitting = [group for group in groups if group.keys().isdisjoint(change) and allowed(group | change)]
             if fitting:
                 min(fitting, key=len).update(change)
             else:

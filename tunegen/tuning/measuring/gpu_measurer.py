@@ -69,7 +69,12 @@ class GpuMeasurer(CompilePool):
 
     def verify_variants(self, problem: Problem, candidate: Candidate) -> Measurement:
         """Where it is illegal, serving takes another config, so there is nothing to check."""
-        variants = [each for each in problem.other_variants() if self.code_hash(each, candidate)]
+
+        def is_legal(variant: Problem) -> bool:
+            return self.code_hash(variant, candidate) is not None
+
+        if not all(map(is_legal, variants := problem.other_variants())):  # seldom, and each question is a render
+            variants = problem.other_variants(is_legal)
         with ThreadPoolExecutor(self.width) as threads:
             checks = list(threads.map(lambda variant: self.verify(variant, candidate), variants))
         worst = next((check for check in checks if check.status != Status.OK), Measurement(Status.OK))
