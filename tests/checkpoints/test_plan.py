@@ -363,3 +363,10 @@ def test_real_configs_that_mix_4_and_8_bits_are_planned_whole(name):
         formats.items()
         >= {module: "fp8" if each["quant_algo"] == "FP8" else "nvfp4" for module, each in listed.items()}.items()
     )
+
+
+def test_a_pattern_that_backtracks_is_refused_before_the_model_is_built(tmp_path, monkeypatch):
+    monkeypatch.setattr("tunegen.checkpoints.patterns.MOST_SECONDS", 0.05)
+    monkeypatch.delattr("tunegen.checkpoints.skeleton._build")
+    with pytest.raises(TunegenError, match="take too long"):
+        planned(tmp_path, GPTQ | {"dynamic": {r"-:(.|..|...)*\1\1[!?]": {}}})

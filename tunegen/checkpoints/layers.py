@@ -98,6 +98,7 @@ def declared_layers(checkpoint: Checkpoint, skeleton: Skeleton, quantization: Qu
             raise InvalidValue(scheme.reason)
         return scheme
 
+    quantization.check_patterns()
     usual = declared("?")
     if skeleton.failure:
         return _found(_listed(checkpoint, skeleton, scheme_of))

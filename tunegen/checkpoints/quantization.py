@@ -38,6 +38,10 @@ class Quantization:
         if not self._schemes:
             raise self.refusals[-1] if self.refusals else InvalidValue("the config quantizes no weights")
 
+    def check_patterns(self) -> None:
+        """Refuse at once a pattern that cannot get through one ordinary name."""
+        self._index.first_match("model.layers.0.self_attn.q_proj")
+
     def declared(self, module: str) -> Scheme | None:
         """What the config alone says of a linear layer. None is dense."""
         if (position := self._index.first_match(module)) is None:

@@ -17,6 +17,7 @@ from tunegen.cli.parsing import StrictCommand
 from tunegen.cli.streams import guarded_streams
 from tunegen.errors import TunegenError
 
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 _UsageError: Any = typer.BadParameter.__base__  # Click's, which some versions of Typer bundle and none exports
 
 
@@ -43,7 +44,8 @@ def application() -> typer.Typer:
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command and exit. A user's mistake gets a line or two, and no traceback."""
-    if arguments is None:  # the process is ours, and collecting what torch and transformers leave takes a second
+    if arguments is None:  # the process is ours, and searching torch and transformers for cycles takes seconds
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         atexit.register(gc.freeze)
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
