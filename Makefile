@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: quickstart test lint tables restamp
+.PHONY: quickstart test test-vllm lint tables restamp
 
 quickstart: .venv/installed
 	$(BIN)/python examples/quickstart.py
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest
+
+# The plugin's tests, with the newest vLLM, on the CPU.
+test-vllm: .venv-vllm/installed
+	CUDA_VISIBLE_DEVICES= .venv-vllm/bin/python -m pytest tests/vllm_plugin
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -34,4 +38,12 @@ restamp: .venv/installed
 
 .venv/installed-dev: .venv/installed
 	$(INSTALL) -e '.[dev]'
+	touch $@
+
+# vLLM without its gigabytes of GPU libraries. This environment sees the main one's packages behind its own.
+.venv-vllm/installed: .venv/installed-dev tests/vllm_plugin/requirements.txt
+	$(BIN)/python -m venv --clear .venv-vllm
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(.venv-vllm/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
+	.venv-vllm/bin/python -m pip install --quiet --disable-pip-version-check --no-compile --no-deps -r tests/vllm_plugin/requirements.txt
 	touch $@

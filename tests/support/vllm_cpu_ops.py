@@ -4,6 +4,7 @@ import torch
 from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExperts
+from vllm.model_executor.layers.quantization import auto_gptq
 from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
 from vllm.platforms import PlatformEnum
 from vllm.v1.attention.backends import cpu_attn
@@ -12,6 +13,11 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 class Worker(CPUWorker):
     """Naming it makes each worker process import this file."""
+
+    def __init__(self, vllm_config, *arguments, **options):
+        super().__init__(vllm_config, *arguments, **options)
+        if vllm_config.model_config.enforce_eager:  # it would still compile its sampler, which takes longer than a test
+            torch.compiler.set_stance("force_eager")
 
 
 def _op(function):
@@ -136,6 +142,7 @@ for kernels, marlin in (
 FixFunctionalizationPass.__call__ = lambda self, graph: None  # it rewrites only the ops that are lacking
 FusedMoEExperts.is_supported_config = staticmethod(lambda *_, **__: (True, None))  # so that any can be built
 torch.ops._moe_C.topk_softmax, torch.ops._moe_C.topk_sigmoid = _route(lambda x: x.softmax(1)), _route(torch.sigmoid)
+auto_gptq.verify_marlin_supported = torch.ops._C.apply_logit_bias_cpu = lambda *_, **__: None
 AutoAWQConfig.get_min_capability = classmethod(lambda cls: -1)
 cpu_attn.ops.cpu_attn_get_scheduler_metadata = lambda **_: None
 cpu_attn.ops.cpu_attn_reshape_and_cache = _store

@@ -121,9 +121,14 @@ def _rescale(tensors, factor):
     return factor
 
 
+def as_mistral(config, tensors):
+    """The same model, by a name for which every release of vLLM has code of its own."""
+    config |= {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
+
+
 def join_layers(config, tensors):
-    """An AWQ Llama as Phi-3, which stores q, k and v as one layer, and gate and up."""
-    config |= {"model_type": "phi3", "architectures": ["Phi3ForCausalLM"], "pad_token_id": 0}
+    """Store an AWQ model's q, k and v as one layer, and its gate and up."""
+    as_mistral(config, tensors)
     for joined, roles in _JOINED.items():
         for key in [key for key in tensors if f".{roles[0]}." in key]:
             parts = [tensors.pop(key.replace(roles[0], role)) for role in roles]

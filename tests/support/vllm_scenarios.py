@@ -29,8 +29,8 @@ LOG = []
 def start(folder, **arguments):
     logging.getLogger("vllm.tunegen").addFilter(lambda record: LOG.append(record.getMessage()) or True)
     arguments = ENGINE | arguments
-    # Even an eager engine compiles a few small functions, which takes longer than all the rest.
-    torch.compiler.set_stance("force_eager" if arguments["enforce_eager"] else "default")
+    if arguments["enforce_eager"]:  # or it would still compile a few small functions
+        torch.compiler.set_stance("force_eager")
     return LLM(folder, **arguments, **(ON_A_GPU if torch.cuda.device_count() else {}))
 
 
@@ -55,6 +55,21 @@ def addresses(model):
     return {name: tensor.data_ptr() for name, tensor in model.named_parameters()}
 
 
+def loose_tensors(model):
+    """Those that a served layer or its method holds outside its parameters, and that sleep would therefore lose."""
+    layers = [model.get_submodule(name) for name in ours(model) if name.endswith("_proj")]
+    holders = [*layers, *(layer.quant_method for layer in layers)]
+    return [name for holder in holders for name, value in vars(holder).items() if isinstance(value, torch.Tensor)]
+
+
+def latent_input_types(model):
+    """What latent attention would cast its input to before such a layer. None is as it is."""
+    from vllm.model_executor.layers.attention import mla_attention
+
+    layers = [model.get_submodule(name) for name in ours(model) if name.endswith("_proj")]
+    return {mla_attention._get_kv_b_proj_input_dtype(layer, False) for layer in layers}
+
+
 def dense_weights(model):
     """What each served layer makes of an identity matrix, as latent attention asks it."""
     from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
@@ -74,10 +89,11 @@ def serve(folder, prompts=(PROMPT,), ask=(), **arguments):
     return result
 
 
-def serve_compiled(folder, **arguments):
+def serve_compiled(folder, environment=(), **arguments):
     """Which of tunegen's ops the compiled graph runs, and whether it came from the cache."""
     from vllm.compilation.counter import compilation_counter
 
+    os.environ.update(environment)
     llm = start(folder, enforce_eager=False, **arguments)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         found = logprobs(llm)

@@ -4,8 +4,10 @@ import json
 
 import pytest
 import torch
-from support.vllm_models import FORMATS, add_adapter, assert_close, join_layers, tiny_llama
+from support.vllm_models import FORMATS, add_adapter, as_mistral, assert_close, join_layers, tiny_llama
 from support.vllm_server import assert_completed, complete_over_http
+
+from tunegen.files import SHIPPED_TABLES
 
 ROLES = ["self_attn.qkv_proj", "self_attn.o_proj", "mlp.gate_up_proj", "mlp.down_proj", "mlp.act_fn"]
 ROLES += ["input_layernorm", "post_attention_layernorm"]
@@ -127,6 +129,16 @@ def test_a_reload_keeps_every_address(name, mode, in_vllm, tmp_path):
     assert any("tunegen_groups" in parameter for parameter in states[0][1])
 
 
+def test_a_long_prompt_in_chunks_and_what_sleep_and_latent_attention_ask_of_a_layer(in_vllm, tmp_path):
+    model = tiny_llama(tmp_path, "gptq_act_order", num_hidden_layers=1, hidden_size=256, intermediate_size=256)
+    prompt = torch.randint(256, [8192], generator=torch.Generator().manual_seed(0)).tolist()
+    limits = {"max_model_len": 8448, "max_num_batched_tokens": 1000}
+    served = in_vllm("serve", model.folder, [prompt], ["loose_tensors", "latent_input_types"], **limits)
+    assert_close(served.logprobs[0], model.expected(prompt))
+    assert served.loose_tensors == [[]]
+    assert served.latent_input_types[0] <= {None, torch.float16}
+
+
 def test_a_reload_that_needs_other_kernels_is_refused(in_vllm, tmp_path):
     def claim_act_order(config, tensors):
         config["quantization_config"]["desc_act"] = True
@@ -138,11 +150,6 @@ def test_a_reload_that_needs_other_kernels_is_refused(in_vllm, tmp_path):
 
 
 def test_compiled_graphs_run_our_ops_and_their_caches_never_mix(in_vllm, tmp_path):
-    """Mistral is vLLM's own model, which gives its norms the residual."""
-
-    def as_mistral(config, tensors):
-        config |= {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
-
     model = tiny_llama(tmp_path, "gptq", edit=as_mistral, num_hidden_layers=1)
 
     def start(**arguments):
@@ -152,7 +159,8 @@ def test_compiled_graphs_run_our_ops_and_their_caches_never_mix(in_vllm, tmp_pat
 
     assert start(quantization=None) == (True, {})
     assert start() == (True, OUR_CALLS)
-    assert start() == (False, OUR_CALLS)
+    other_table = {"TUNEGEN_TABLE": str(SHIPPED_TABLES / "h200.json")}
+    assert start(environment=other_table) == (False, OUR_CALLS)  # a graph holds no choice of kernel
     assert start(additional_config={"tunegen": {"activations": "fp8"}}) == (True, OUR_CALLS)
     assert start(quantization=None) == (False, {})
 
@@ -164,9 +172,8 @@ def test_a_model_that_adds_its_own_residual_has_the_sum_joined_to_the_norm(in_vl
     assert (served.calls["tunegen_vllm::add_norm"], served.calls["tunegen_vllm::norm"]) == (2, 1)
 
 
-def test_vllm_serve_answers_over_http(vllm_environment, tmp_path, monkeypatch):
+def test_vllm_serve_answers_over_http(vllm_environment, tmp_path):
     """Its engine is a process of its own, to which the config is pickled."""
-    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
     model = tiny_llama(tmp_path, "gptq_zero_points")
     choice, log = complete_over_http(model.folder, "--enforce-eager")
     assert_completed(choice, model)

@@ -5,6 +5,7 @@ import pytest
 from support.vllm_models import tiny_llama
 
 from tunegen.runtime import choosing
+from tunegen.winners.workloads import read_workload
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("awq", "bfloat16"), ("modelopt", "float16")])
@@ -17,5 +18,5 @@ def test_warm_compiles_all_that_the_server_loads(name, dtype, in_vllm, cli, tmp_
     (_, advice), loaded = run.result()
     assert loaded and loaded <= warmed
 
-    untuned, command = re.search(r"(\d+) of .* `tunegen (.*)`", advice).groups()
-    assert len(cli(*shlex.split(command), "--dry-run", "--json").data["problems"]) == int(untuned)
+    untuned, workload = re.search(r"(\d+) of .* `tunegen tune --workload (.*)`", advice).groups()
+    assert len(read_workload(*shlex.split(workload))) == int(untuned)

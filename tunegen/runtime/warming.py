@@ -12,6 +12,18 @@ def in_every_bucket(problems: Iterable[Problem]) -> list[Problem]:
     return list(dict.fromkeys(each.replace(m=m) for each in dict.fromkeys(problems) for m in each.op.buckets))
 
 
+def routed_by(problem: Problem, *id_types: str) -> list[Problem]:
+    """A layer of experts with those ids, and shares in float32 or in the activations' type."""
+    return [
+        problem.replace(id_type=ids, share_type=shares) for ids in id_types for shares in ("float32", problem.dtype)
+    ]
+
+
+def in_transformers(layers: Mapping[str, Problem]) -> list[Problem]:
+    """What a plan's layers pose after `load_model`."""
+    return [each for p in layers.values() for each in (routed_by(p, "int64") if p.op.name == "moe" else [p])]
+
+
 def norm_problem(width: int, dtype: object, residual: bool) -> Problem:
     return get_op("rms_norm").problem(m=1, n=width, dtype=dtype, residual=residual)
 

@@ -1,5 +1,6 @@
-import tempfile
+import os
 import time
+import warnings
 from typing import Annotated
 
 from typer import Option
@@ -8,7 +9,7 @@ from tunegen.cli import options
 from tunegen.cli.output import print_json, print_line, print_note
 from tunegen.errors import InvalidValue
 from tunegen.files import cache_path
-from tunegen.runtime.warming import in_a_server, in_every_bucket
+from tunegen.runtime.warming import in_a_server, in_every_bucket, in_transformers
 from tunegen.winners.catalog import CATALOG
 
 
@@ -20,6 +21,7 @@ def command(
     group_size: options.GroupSize = None,
     zero_point: options.ZeroPoint = None,
     dtype: options.Dtype = None,
+    db: options.Db = None,
     as_json: options.Json = False,
 ) -> None:
     """Compile every kernel that serving a model can need, into TUNEGEN_CACHE.
@@ -29,8 +31,11 @@ def command(
     \b
     tunegen warm --model ./Llama-3.1-8B-AWQ --gpu H100
     """
-    target, started = CATALOG.resolve_gpu(gpu), time.perf_counter()
-    _check_cache()
+    target, started = CATALOG.at(db).resolve_gpu(gpu), time.perf_counter()
+    if db is not None:  # choose as a server would that was given this database
+        options.note_missing(db)
+        os.environ["TUNEGEN_DB"] = str(db)
+        CATALOG.refresh()
 
     from tunegen.checkpoints.folder import open_checkpoint
     from tunegen.checkpoints.plan import plan_model
@@ -42,21 +47,19 @@ def command(
     if not plan.layers:
         raise InvalidValue(f"{model} has no layer that tunegen can serve")
     hidden = open_checkpoint(model).text_config.size("hidden_size", "d_model", "n_embd")
-    problems = in_every_bucket([*plan.layers.values(), *in_a_server(plan.layers, hidden)])
+    problems = in_every_bucket([*in_transformers(plan.layers), *in_a_server(plan.layers, hidden)])
     print_note(f"Compiling the kernels of {len(problems)} problems for {target.name}")
-    choices = compile_kernels(problems, target)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings(
+                "error", "cannot write to"
+            )  # serving goes on without a cache, but here it is the result
+            choices = compile_kernels(problems, target)
+    except UserWarning:
+        raise InvalidValue(f"cannot write to {cache_path()}; make room there, or set TUNEGEN_CACHE") from None
     untuned = sum(choice.match != "exact" for choice in choices.values())
     if as_json:
         print_json({"gpu": target.name, "cache": str(cache_path()), "problems": len(choices), "untuned": untuned})
     else:
         seconds = time.perf_counter() - started
         print_line(f"{cache_path()} has the kernels of {len(choices)} problems, {untuned} untuned ({seconds:.0f} s)")
-
-
-def _check_cache() -> None:
-    """Serving goes on without a cache, but here the cache is the result."""
-    try:
-        cache_path().mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=cache_path()).close()
-    except OSError as error:
-        raise InvalidValue(f"cannot write to {cache_path()}: {error.strerror}; set TUNEGEN_CACHE") from None
