@@ -67,7 +67,7 @@ class Regex(Pattern):
             raise InvalidValue(f"{text!r:.80} in the config is not a usable regular expression: {error}") from None
 
     def matches(self, module: str) -> bool:
-        return bool(self._compiled.match(module, timeout=MOST_SECONDS))
+        return bool(self._compiled.match(module, timeout=MOST_SECONDS / 4))  # a model has hundreds of names
 
     def numbers(self) -> list[str]:
         """Those between dots and before any bracket, unless the whole is a choice."""
