@@ -3,10 +3,11 @@
 import copy
 import io
 import math
+from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load, save
+from safetensors.torch import load, load_file, save
 from support.experts import Layer, assert_close, constant_weight, route
 
 import tunegen
@@ -223,6 +224,14 @@ def test_state_dicts_pickles_and_copies_give_the_same_layer():
     twins = [other, tunegen.Experts.from_state(state), copy.deepcopy(layer.module).float()]
     for twin in (*twins, torch.load(io.BytesIO(pickled.getvalue()), weights_only=False)):
         assert torch.equal(twin(*inputs), layer.module(*inputs))
+
+
+def test_a_state_dict_and_a_pickle_of_version_1_give_what_they_gave():
+    samples = Path(__file__).parents[1] / "samples"
+    saved, module = torch.load(samples / "experts_v1.pt", weights_only=False), Layer("cpu", 3, 72, 40).module
+    module.load_state_dict(load_file(samples / "experts_v1.safetensors"))
+    for each in (module, saved["module"]):
+        torch.testing.assert_close(each(*saved["inputs"]), saved["y"])
 
 
 def test_changing_the_dtype_leaves_the_packed_tensors():
