@@ -4,7 +4,6 @@ With --from, it tunes nothing and needs no GPU: it ships what was measured in th
 """
 
 import argparse
-import os
 import re
 import sys
 from collections import defaultdict
@@ -13,6 +12,7 @@ from pathlib import Path
 
 from tunegen import TunegenError, files
 from tunegen.cli.tuning_output import Bar
+from tunegen.cores import usable_cores
 from tunegen.ops import families
 from tunegen.tuning.api import tune_here
 from tunegen.tuning.budget import Budget
@@ -79,7 +79,7 @@ def make_table(scratch, budget):
 def ship(database, trials_only, replace_trials):
     """Returns how many winners were left out, with their trials, since they are not of this checkout's kernels."""
     rows = [row for row in file_rows(database).values() if row.template in families()]
-    with ThreadPoolExecutor(os.cpu_count()) as threads:
+    with ThreadPoolExecutor(usable_cores()) as threads:
         stamped = list(threads.map(restamped, rows))
     winners, trials, left_out = defaultdict(list), defaultdict(list), set()
     for row, fresh in zip(rows, stamped, strict=True):

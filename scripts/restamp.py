@@ -3,11 +3,11 @@
 The rows that are left have to be measured again, and make the exit status 1.
 """
 
-import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from tunegen import TunegenError, files
+from tunegen.cores import usable_cores
 from tunegen.kernels.compiler import nvrtc_version
 from tunegen.kernels.hashes import compiler_of
 from tunegen.winners.freshness import problem_text, restamped, status_of
@@ -18,7 +18,7 @@ from tunegen.winners.tables import dump_table
 def restamp(path):
     """Returns the rows that it had to leave as they were."""
     rows = list(file_rows(path).values())
-    with ThreadPoolExecutor(os.cpu_count()) as threads:
+    with ThreadPoolExecutor(usable_cores()) as threads:
         stamped = list(threads.map(restamped, rows))
     files.write_atomically(path, dump_table(new or old for new, old in zip(stamped, rows, strict=True)).encode())
     left = [old for new, old in zip(stamped, rows, strict=True) if new is None]

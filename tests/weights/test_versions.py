@@ -7,8 +7,9 @@ from safetensors.torch import load_file
 
 from tunegen.errors import InvalidValue
 from tunegen.weights import versions
+from tunegen.weights.buffers import SAVED_LAYOUT
 from tunegen.weights.versions import Converter, read_layout, write_layout
-from tunegen.weights.weight import SAVED_LAYOUT, from_state, restore, saved_layout
+from tunegen.weights.weight import from_state, restore, saved_layout
 
 STATE = load_file(Path(__file__).parents[1] / "samples" / "linear_v1.safetensors")
 WEIGHT = from_state(STATE)

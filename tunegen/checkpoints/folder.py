@@ -18,7 +18,7 @@ from tunegen.checkpoints.quantization import Quantization
 from tunegen.checkpoints.settings import Settings
 from tunegen.errors import InvalidValue
 from tunegen.files import StrPath, read_bytes, user_path
-from tunegen.weights.weight import SAVED_LAYOUT
+from tunegen.weights.buffers import SAVED_LAYOUT
 
 OWN_METHOD = "tunegen"  # the quant_method of what tunegen saves
 _MOST_JSON_BYTES = 2**27

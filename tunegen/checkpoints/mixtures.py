@@ -7,27 +7,22 @@ and is served only if it agrees with a formula that the kernels have.
 import copy
 import inspect
 import itertools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu, relu, silu
 
 from tunegen.errors import InvalidValue
 from tunegen.ops import built_in, get_op
+from tunegen.ops.moe_reference import ACTIVATIONS, activate
 from tunegen.problems import Problem
 from tunegen.weights.formats import FORMATS
 
 _WIDTH, _TOKENS = 8, 24  # of the small copy
 _TOP_K = ("top_k", "num_experts_per_tok", "top_k_experts", "num_experts_per_token", "moe_topk", "moe_k")
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": silu,
-    "gelu_tanh": lambda x: gelu(x, approximate="tanh"),
-    "relu2": lambda x: relu(x) ** 2,
-    "gpt_oss": lambda x: x * torch.sigmoid(1.702 * x),  # and it adds 1 to up
-}
 
 
 @dataclass(frozen=True)
@@ -124,7 +119,7 @@ def _identified(module: Any, mixture: Mixture) -> Mixture:
             if _agree(found, shares * product("down_proj", inner)) and _gate_agrees(small, product(first, x), inner):
                 return candidate
     stated = f" with {type(module.act_fn).__name__}" if isinstance(getattr(module, "act_fn", None), nn.Module) else ""
-    served = ", ".join(_ACTIVATIONS)
+    served = ", ".join(ACTIVATIONS)
     raise InvalidValue(f"the activation of {type(module).__name__}{stated} is not served; {served} are")
 
 
@@ -153,14 +148,10 @@ def _run(small: Any, mixture: Mixture, x: Tensor, ids: Tensor, shares: Tensor) -
 def _candidates(module: nn.Module, mixture: Mixture) -> Iterator[Mixture]:
     stated = [value for key, value in vars(module).items() if "limit" in key and type(value) in (int, float)]
     limits = [float(value) for value in stated if value > 0]
-    for activation, limit, interleaved in itertools.product(_ACTIVATIONS, [None, *limits], (False, True)):
+    for activation, limit, interleaved in itertools.product(ACTIVATIONS, [None, *limits], (False, True)):
         yield replace(mixture, activation=activation, limit=limit, interleaved=interleaved)
 
 
 def _activated(mixture: Mixture, rows: Tensor) -> Tensor:
-    if not mixture.gated:
-        return _ACTIVATIONS[mixture.activation](rows)
-    gate, up = (rows[:, taken] for taken in replace(mixture, intermediate=_WIDTH).rows("gate_up").values())
-    if mixture.limit is not None:
-        gate, up = gate.clamp(max=mixture.limit), up.clamp(-mixture.limit, mixture.limit)
-    return _ACTIVATIONS[mixture.activation](gate) * (up + (mixture.activation == "gpt_oss"))
+    halves = replace(mixture, intermediate=_WIDTH).rows("gate_up" if mixture.gated else "up").values()
+    return activate(mixture.activation, mixture.limit or math.inf, *(rows[:, half] for half in halves))

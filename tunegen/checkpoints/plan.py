@@ -46,7 +46,7 @@ def plan_model(source: StrPath, tp: int = 1, **flags: Any) -> Plan:
 
     outcomes = _outcomes(with_joined(found), dtype)
     layers = {name: outcome for name, outcome in outcomes.items() if isinstance(outcome, Problem)}
-    distinct = list(dict.fromkeys(map(_without_variants, dict.fromkeys(layers.values()))))
+    distinct = list(dict.fromkeys(map(Problem.without_variants, dict.fromkeys(layers.values()))))
     _check_flags(checkpoint, flags, distinct)
     problems = [problem.replace(m=m) for problem in distinct for m in problem.op.buckets]
     return Plan(problems, [f"{checkpoint.name} {origin}:", *_notes(outcomes, found)], layers)
@@ -109,10 +109,6 @@ def _experts_problem(experts: ExpertLayers, dtype: str) -> Problem:
     fields |= {"top_k": 1 if mixture.weighs_input else top_k, "dtype": dtype}
     fields |= {"bias": mixture.biased, "scale_type": "float32" if others else scale_type}
     return mixture.problem(**fields, reordered=any(layer.scheme.needs_group_index for layer in layers))
-
-
-def _without_variants(problem: Problem) -> Problem:
-    return problem.op.problem(**problem.fields)
 
 
 def _notes(outcomes: Mapping[str, Problem | Refused], separate: Container[str]) -> Iterator[str]:

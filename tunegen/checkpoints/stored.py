@@ -12,7 +12,8 @@ from tunegen.checkpoints.packings import is_packed
 from tunegen.checkpoints.schemes import Scheme
 from tunegen.checkpoints.stacks import Tensors, experts_of, is_packed_stack
 from tunegen.errors import InvalidValue
-from tunegen.weights.weight import SAVED_LAYOUT, saved_layout
+from tunegen.weights.buffers import SAVED_LAYOUT
+from tunegen.weights.weight import saved_layout
 
 
 class Layer(NamedTuple):

@@ -12,7 +12,8 @@ from tunegen.experts.functional import experts_of_tensors
 from tunegen.experts.stacking import common_layout, stack_biases, stack_weights
 from tunegen.problems import Problem, Spec
 from tunegen.runtime.binding import describe
-from tunegen.weights.weight import SAVED_LAYOUT, Weight, synchronize
+from tunegen.weights.buffers import SAVED_LAYOUT, check_order, keeping_types, saved_text, text_as_tensor
+from tunegen.weights.weight import Weight, synchronize
 
 
 class Experts(nn.Module):
@@ -65,8 +66,7 @@ class Experts(nn.Module):
         )
 
     def get_extra_state(self) -> Tensor:
-        """The description and its version, as a tensor so that safetensors can hold it."""
-        return torch.tensor(list(self.layout_text.encode()), dtype=torch.uint8, device="cpu")
+        return text_as_tensor(self.layout_text)
 
     def set_extra_state(self, state: Tensor) -> None:
         """`_load_from_state_dict` has read it, as it must before any tensor is copied."""
@@ -78,13 +78,8 @@ class Experts(nn.Module):
         synchronize(self.up_codes.device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        packed = {id(buffer) for name, buffer in self.named_buffers(recurse=False) if not name.endswith("_bias")}
-
-        def keeping_packed_types(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
-            return tensor.to(result.device) if id(tensor) in packed and result.dtype != tensor.dtype else result
-
-        super()._apply(keeping_packed_types, recurse)
+        packed = [buffer for name, buffer in self.named_buffers(recurse=False) if not name.endswith("_bias")]
+        super()._apply(keeping_types(fn, packed), recurse)
         synchronize(self.up_codes.device)
         return self
 
@@ -117,10 +112,7 @@ def _sizes(description: Description) -> str:
 
 
 def _read_state(state: Mapping[str, Tensor]) -> tuple[Description, dict[str, Tensor]]:
-    text = state.get(SAVED_LAYOUT)
-    if not isinstance(text, Tensor) or text.dtype != torch.uint8 or text.dim() != 1 or text.is_meta:
-        raise InvalidValue(f"saved experts need {SAVED_LAYOUT}, a vector of bytes with data, not {describe(text)}")
-    description = read_description(bytes(text.tolist()).decode(errors="replace"))
+    description = read_description(saved_text(state.get(SAVED_LAYOUT)))
     specs, biases = description.layout.tensors("order" in state), description.layout.biases("float32")
     specs |= biases if state.keys() & biases.keys() else {}
     for name, (shape, dtype) in specs.items():
@@ -131,10 +123,6 @@ def _read_state(state: Mapping[str, Tensor]) -> tuple[Description, dict[str, Ten
             or (not tensor.is_floating_point() if name in biases else tensor.dtype != getattr(torch, dtype))
         ):
             raise InvalidValue(f"the saved experts' {name} must be {dtype} {list(shape)}, not {describe(tensor)}")
-    if "order" in state and not _is_permutation(state["order"]):
-        raise InvalidValue("the saved experts' order is damaged: it is not a permutation of the columns")
+    if "order" in state:
+        check_order(state["order"])
     return description, {name: state[name].detach().contiguous() for name in specs}
-
-
-def _is_permutation(rows: Tensor) -> bool:
-    return rows.is_meta or bool((rows.sort().values == torch.arange(rows.shape[1], device=rows.device)).all())

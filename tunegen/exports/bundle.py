@@ -1,11 +1,11 @@
 """The compiled kernels of a code export, and the problems that each serves."""
 
-import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from tunegen.cores import usable_cores
 from tunegen.errors import InvalidValue
 from tunegen.exports.selection import Selection
 from tunegen.kernels.compiler import cached_binary, nvrtc_version
@@ -77,7 +77,7 @@ def build(selection: Selection, variants: Iterable[Mapping[str, Any]]) -> Bundle
         raise InvalidValue("there are no winners to export; tune a problem, or name one with --shape")
     entries = [_entry(problem, gpu, selection) for problem, gpu in _with_variants(targets, variants)]
     version = nvrtc_version()
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(usable_cores()) as pool:
         binaries = list(pool.map(lambda entry: cached_binary(entry.kernel, entry.gpu.arch), entries))
     cubins = list(dict.fromkeys(binary.cubin for binary in binaries))
     devices = list(dict.fromkeys(Device.of(entry.gpu) for entry in entries))

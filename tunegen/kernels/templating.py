@@ -144,16 +144,6 @@ def _as_cpp(value: object) -> object:
     return str(value).lower() if isinstance(value, bool) else value
 
 
-class _CallLocatingGenerator(TaggingCodeGenerator):
-    """Jinja knows only the line of a statement, and `passes` often has several calls on lines of their own."""
-
-    def visit_Call(self, node: jinja2.nodes.Call, *arguments: Any, **options: Any) -> None:
-        self.write("(")
-        self.newline(node)
-        super().visit_Call(node, *arguments, **options)
-        self.write(")")
-
-
 class _Loader(jinja2.BaseLoader):
     def __init__(self, *folders: Path) -> None:
         self.folders = folders
@@ -181,7 +171,7 @@ def environment(folder: Path) -> jinja2.Environment:
         extensions=["jinja2.ext.do"],
     )
     if folder != TEMPLATES:
-        env.code_generator_class = _CallLocatingGenerator
+        env.code_generator_class = TaggingCodeGenerator
     helpers: list[Any] = [require, kernel, per_rows, number, zeroed, tensor_map, ceil_div, round_up, min, max]
     env.globals |= {helper.__name__: helper for helper in helpers}
     return env

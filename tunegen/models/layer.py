@@ -11,8 +11,9 @@ from tunegen.models.layer_weight import LayerWeight
 from tunegen.problems import Problem
 from tunegen.runtime.binding import describe
 from tunegen.runtime.linear import linear_of_tensors, linear_problem
+from tunegen.weights.buffers import SAVED_LAYOUT, keeping_types, text_as_tensor
 from tunegen.weights.formats import TENSOR_NAMES
-from tunegen.weights.weight import SAVED_LAYOUT, Weight, from_state, read_layout, restore, synchronize
+from tunegen.weights.weight import Weight, from_state, read_layout, restore, synchronize
 
 
 class Linear(nn.Linear):
@@ -68,8 +69,7 @@ class Linear(nn.Linear):
         return f"{sizes}, format={layout.format}, group_size={layout.group_size}, zero_point={layout.zero_point}"
 
     def get_extra_state(self) -> Tensor:
-        """The layout and its version, as a tensor so that safetensors can hold it."""
-        return torch.tensor(list(self._layout.encode()), dtype=torch.uint8, device="cpu")
+        return text_as_tensor(self._layout)
 
     def set_extra_state(self, state: Tensor) -> None:
         """`_load_from_state_dict` has read it, as it must before any tensor is copied."""
@@ -88,14 +88,8 @@ class Linear(nn.Linear):
         return torch.float16 if read_layout(self._layout).scale_type == "float16" else torch.bfloat16
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        packed = {id(buffer) for buffer in self.buffers(recurse=False)}
-
-        def keeping_packed_types(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
-            return tensor.to(result.device) if id(tensor) in packed and result.dtype != tensor.dtype else result
-
         self._dtype = fn(self.codes.new_empty(0, dtype=self._dtype)).dtype
-        super()._apply(keeping_packed_types, recurse)
+        super()._apply(keeping_types(fn, self.buffers(recurse=False)), recurse)
         synchronize(self.codes.device)
         return self
 

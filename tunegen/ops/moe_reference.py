@@ -14,7 +14,7 @@ from tunegen.weights.weight import Weight
 
 _WEIGHTS_AT_ONCE = 2**26  # small experts are unpacked together, which saves most of the time
 
-_ACTIVATIONS = {
+ACTIVATIONS = {
     "silu": functional.silu,
     "gelu_tanh": lambda gate: functional.gelu(gate, approximate="tanh"),
     "relu2": lambda gate: gate.relu().square(),
@@ -38,7 +38,7 @@ def reference(layout: ExpertsLayout, activation: str, inputs: Mapping[str, Any])
     y = torch.zeros_like(inputs["x"], dtype=torch.float64)
     for expert in _chosen(layout, inputs, torch.float64):
         sums = functional.linear(expert.x, expert.up, expert.up_bias)
-        activations = _activate(layout, activation, inputs["limit"], *_halves(layout, sums))
+        activations = activate(activation, inputs["limit"], *_halves(layout, sums))
         y.index_add_(0, expert.tokens, expert.shares * functional.linear(activations, expert.down, expert.down_bias))
     return y
 
@@ -51,16 +51,16 @@ def tolerance(layout: ExpertsLayout, activation: str, inputs: Mapping[str, Any],
     limits = torch.finfo(inputs["x"].dtype)
     spread = torch.zeros_like(expected, dtype=torch.float32)
 
-    def activate(halves: list[Tensor]) -> Tensor:
-        return _activate(layout, activation, inputs["limit"], *halves)
+    def activated(halves: list[Tensor]) -> Tensor:
+        return activate(activation, inputs["limit"], *halves)
 
     for expert in _chosen(layout, inputs, torch.float32):
         sums = _halves(layout, functional.linear(expert.x, expert.up, expert.up_bias))
         errors = _halves(layout, limits.eps * (expert.x.square() @ expert.up.square().T).sqrt())
-        activations = activate(sums)
+        activations = activated(sums)
         squares = 2 * (activations.abs() + limits.smallest_normal).square()
         for index, error in enumerate(errors):
-            moved = [activate([*sums[:index], sums[index] + step, *sums[index + 1 :]]) for step in (error, -error)]
+            moved = [activated([*sums[:index], sums[index] + step, *sums[index + 1 :]]) for step in (error, -error)]
             squares += ((torch.stack(moved) - activations).abs().amax(0) / limits.eps).square()
         part = functional.linear(activations, expert.down, expert.down_bias).abs() + limits.smallest_normal
         walk = (squares @ expert.down.square().T + part.square()).sqrt()
@@ -74,10 +74,10 @@ def _halves(layout: ExpertsLayout, sums: Tensor) -> list[Tensor]:
     return [half.flatten(1)[:, : layout.intermediate] for half in halves]
 
 
-def _activate(layout: ExpertsLayout, activation: str, limit: float, gate: Tensor, up: Tensor | None = None) -> Tensor:
+def activate(activation: str, limit: float, gate: Tensor, up: Tensor | None = None) -> Tensor:
     if up is None:
-        return _ACTIVATIONS[activation](gate)
-    return _ACTIVATIONS[activation](gate.clamp(max=limit)) * (up.clamp(-limit, limit) + (activation == "gpt_oss"))
+        return ACTIVATIONS[activation](gate)
+    return ACTIVATIONS[activation](gate.clamp(max=limit)) * (up.clamp(-limit, limit) + (activation == "gpt_oss"))
 
 
 def _chosen(layout: ExpertsLayout, inputs: Mapping[str, Any], dtype: torch.dtype) -> Iterator[_Expert]:

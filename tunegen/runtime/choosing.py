@@ -1,11 +1,11 @@
 """The kernel that serves a problem, rendered and compiled. Nothing here needs a GPU or torch."""
 
 import functools
-import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+from tunegen.cores import usable_cores
 from tunegen.kernels.compiler import Binary, cached_binary
 from tunegen.kernels.family import Kernel
 from tunegen.kernels.gpus import Gpu
@@ -36,7 +36,7 @@ def compile_kernels(problems: Iterable[Problem], gpu: Gpu, arch: str | None = No
 
 def binaries_of(problems: Iterable[Problem], gpu: Gpu, arch: str) -> dict[Problem, Binary]:
     """Compiled on all cores, while this thread chooses and renders the next."""
-    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+    pool = ThreadPoolExecutor(usable_cores())
     try:
         jobs, by_problem = {}, {}
         for problem in dict.fromkeys(problem.bucketed() for problem in problems):

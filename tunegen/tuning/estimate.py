@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tunegen.cores import usable_cores
 from tunegen.files import StrPath, database_path
 from tunegen.kernels import driver
 from tunegen.problems import Problem
 from tunegen.tuning.budget import Budget, neighbours
-from tunegen.tuning.measuring.compile_worker import usable_cores
 from tunegen.tuning.settings import TuneSettings
 from tunegen.winners.database import StoredWinners
 from tunegen.winners.freshness import status_of

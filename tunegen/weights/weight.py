@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from tunegen.errors import InvalidValue
+from tunegen.weights.buffers import SAVED_LAYOUT, check_order, saved_text
 from tunegen.weights.floats import SCALE_DTYPES, join_nibbles, split_nibbles
 from tunegen.weights.formats import TENSOR_NAMES, TILE_ROWS, Layout
 from tunegen.weights.packing import ReadRows, pack_codes, pack_groups, unpack_codes, unpack_groups
 from tunegen.weights.versions import read_layout as read_layout
 from tunegen.weights.versions import upgrade, write_layout
-
-SAVED_LAYOUT = "_extra_state"  # torch's key for what a module adds to its state_dict
 
 
 class Unpacked(NamedTuple):
@@ -124,9 +123,8 @@ def restore(layout_text: str, *tensors: Tensor) -> Weight:
     """A weight saved by this version or an older one. Pickles name this function, so it stays where it is."""
     layout, converted = upgrade(layout_text, tensors)
     weight = synchronized(Weight(layout, *converted))
-    order = weight.tensors.get("order")
-    if order is not None and not order.is_meta and order.sort().values.tolist() != list(range(len(order))):
-        raise InvalidValue("a saved weight's order is damaged: it is not a permutation of the columns")
+    if "order" in weight.tensors:
+        check_order(weight.tensors["order"])
     return weight
 
 
@@ -134,7 +132,7 @@ torch.serialization.add_safe_globals([restore])  # it checks all that it is give
 
 
 def saved_layout(saved: Tensor) -> Layout:
-    return upgrade(_text(saved))[0]
+    return upgrade(saved_text(saved))[0]
 
 
 def from_state(state: Mapping[str, Tensor]) -> Weight:
@@ -142,13 +140,7 @@ def from_state(state: Mapping[str, Tensor]) -> Weight:
     names = TENSOR_NAMES if TENSOR_NAMES[-1] in state else TENSOR_NAMES[:-1]
     if missing := [name for name in (*names, SAVED_LAYOUT) if not isinstance(state.get(name), Tensor)]:
         raise InvalidValue(f"a saved weight lacks {' and '.join(missing)}")
-    return restore(_text(state[SAVED_LAYOUT]), *(state[name] for name in names))
-
-
-def _text(saved: Tensor) -> str:
-    if saved.dtype != torch.uint8 or saved.dim() != 1 or saved.is_meta:
-        raise InvalidValue(f"a saved weight's layout must be a vector of bytes with data, not {saved!r:.80}")
-    return bytes(saved.tolist()).decode(errors="replace")
+    return restore(saved_text(state[SAVED_LAYOUT]), *(state[name] for name in names))
 
 
 def pack(

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
+from tunegen.cores import usable_cores
 from tunegen.errors import InvalidValue, TunegenError
 from tunegen.files import cache_path
 from tunegen.kernels import hashes
@@ -46,7 +47,7 @@ def statuses_of(winners: Sequence[Winner]) -> list[Freshness]:
         statuses.append("fresh" if kernel else "unusable")
         if kernel and not _is_known_fresh(winner, kernel):
             doubtful[place] = winner
-    with ThreadPoolExecutor(os.cpu_count()) as threads:
+    with ThreadPoolExecutor(usable_cores()) as threads:
         for place, status in zip(doubtful, threads.map(status_of, doubtful.values()), strict=True):
             statuses[place] = status
     return statuses

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 
+from tunegen.cores import usable_cores
 from tunegen.kernels.compiler import Binary, nvrtc_version
 from tunegen.kernels.gpus import Gpu
 from tunegen.kernels.space import KnobValue
@@ -20,7 +21,7 @@ class CompilePool:
 
     def __init__(self, gpu: Gpu, arch: str, cores: int | None = None) -> None:
         self.gpu, self.arch, self.nvrtc = gpu, arch, nvrtc_version()
-        compilers = min(max((cores or compile_worker.usable_cores()) - 1, 2), _MOST_COMPILERS)
+        compilers = min(max((cores or usable_cores()) - 1, 2), _MOST_COMPILERS)
         self.width = compilers + 2
         self._compilers = Workers(compile_worker.__name__, compilers, niceness=10)
         self._built = functools.lru_cache(_BINARIES_KEPT)(self._build)

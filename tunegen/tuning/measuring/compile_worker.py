@@ -1,9 +1,5 @@
 """Sifting, rendering and compiling: the work that is spread over the CPU's cores, in processes of its own."""
 
-import math
-import os
-from pathlib import Path
-
 from tunegen.kernels.compiler import Binary, CompileError, cached_binary, compile_kernel
 from tunegen.kernels.gpus import Gpu
 from tunegen.kernels.space import Config
@@ -15,16 +11,6 @@ from tunegen.tuning.measuring.workers import time_limit
 
 _COMPILE_SECONDS = 120
 _LONGEST_LOG = 2000
-
-
-def usable_cores() -> int:
-    """Within a container's quota, if it has one: going over it would stall the process that times."""
-    cores = len(os.sched_getaffinity(0))
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cores, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):
-        return cores
 
 
 def sift(problem: Problem, gpu: Gpu, name: str, promising: bool) -> list[Config]:
