@@ -16,7 +16,7 @@ from tunegen.kernels.compile_options import CompileOptions
 from tunegen.kernels.gpus import Gpu
 from tunegen.kernels.launch import ROWS, Launch, Pass, TensorMap
 from tunegen.kernels.origins import ORIGIN, with_line_directives
-from tunegen.kernels.sifting import Verdict, accepted_configs
+from tunegen.kernels.sifting import Judge, accepted_configs
 from tunegen.kernels.space import Config, Space
 from tunegen.kernels.templating import Illegal, environment, located_errors, make_launch, require
 from tunegen.kernels.text import read_source
@@ -104,7 +104,7 @@ class Family:
                         return name
         return None
 
-    def _sift(self, judge: Verdict, chosen: dict[str, Any]) -> Iterator[Config]:
+    def _sift(self, judge: Judge, chosen: dict[str, Any]) -> Iterator[Config]:
         """Choose knobs in the space's order. A verdict that needs no more of them holds for all their values."""
         verdict = judge(chosen)
         if verdict is None:
@@ -114,7 +114,7 @@ class Family:
         elif verdict:
             yield from self.space.completions(chosen)
 
-    def _judge(self, problem: Problem, gpu: Gpu, promising: bool) -> Verdict:
+    def _judge(self, problem: Problem, gpu: Gpu, promising: bool) -> Judge:
         names = self.names(problem, gpu) | dict.fromkeys(self.space.knobs, UNCHOSEN)
         if promising:
             names["prefer"] = require

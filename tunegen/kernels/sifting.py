@@ -9,15 +9,15 @@ from tunegen.kernels.space import Config, KnobValue
 MOST_CANDIDATES = 50_000
 MOST_VERDICTS = 50_000
 
-Verdict = Callable[[Config], bool | None]
+Judge = Callable[[Config], bool | None]
 """Whether configs that begin with these knobs are accepted, or None if that depends on a later knob."""
 
 _Places = tuple[int, ...]  # of the values chosen so far, in the order of the knobs
 
 
-def accepted_configs(knobs: Mapping[str, Sequence[KnobValue]], verdict: Verdict) -> list[Config]:
+def accepted_configs(knobs: Mapping[str, Sequence[KnobValue]], judge: Judge) -> list[Config]:
     """All of them, in the space's order. Past either limit, a sample from all over the space, the same each time."""
-    walk, found = _Walk(knobs, verdict), []
+    walk, found = _Walk(knobs, judge), []
     for places in walk.below(()):
         if places is not None:
             found.append(places)
@@ -29,8 +29,8 @@ def accepted_configs(knobs: Mapping[str, Sequence[KnobValue]], verdict: Verdict)
 class _Walk:
     """Visits the tree of choices in a random order, so that it may be stopped anywhere."""
 
-    def __init__(self, knobs: Mapping[str, Sequence[KnobValue]], verdict: Verdict) -> None:
-        self._knobs, self._verdict, self._random = knobs, verdict, random.Random(0)
+    def __init__(self, knobs: Mapping[str, Sequence[KnobValue]], judge: Judge) -> None:
+        self._knobs, self._judge, self._random = knobs, judge, random.Random(0)
         self._sizes = [len(values) for values in knobs.values()]
         self.verdicts = 0
 
@@ -40,7 +40,7 @@ class _Walk:
     def below(self, chosen: _Places) -> Iterator[_Places | None]:
         """Each accepted config, and None for each refusal."""
         self.verdicts += 1
-        verdict = self._verdict(self.config(chosen))
+        verdict = self._judge(self.config(chosen))
         if verdict is None:
             yield from self._branches(chosen)
         elif verdict:

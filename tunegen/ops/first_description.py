@@ -1,4 +1,4 @@
-"""A first description and op for a `.cu` file. They hold what its signature tells, and mark each guess."""
+"""A first description and op for a `.cu` file. They hold what its prototype tells, and mark each guess."""
 
 import json
 import keyword
@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from tunegen.errors import InvalidValue
-from tunegen.kernels.cuda_files.signatures import Parameter, Signature, kernels_of
+from tunegen.kernels.cuda_files.prototypes import Parameter, Prototype, kernels_of
 from tunegen.kernels.text import read_source
 from tunegen.ops.op_file import NAME, RESERVED
 
@@ -30,23 +30,23 @@ _NUMBER = r"(?:0|[1-9]\d*)"
 def first_description(name: str, class_name: str, folder: Path, source: Path, kernel: str | None) -> dict[str, str]:
     """The text of each file, by name."""
     text = read_source(source)
-    signature = _chosen(kernels_of(text), kernel, source)
-    types = _types(signature)
-    parameters = [each._replace(type=types.get(each.type, each.type)) for each in signature.parameters]
+    prototype = _chosen(kernels_of(text), kernel, source)
+    types = _types(prototype)
+    parameters = [each._replace(type=types.get(each.type, each.type)) for each in prototype.parameters]
     tensors = [each for each in parameters if each.is_pointer]
     if not tensors:
-        raise InvalidValue(f"{source}: {signature.name} takes no pointer; a kernel's tensors must be its parameters")
+        raise InvalidValue(f"{source}: {prototype.name} takes no pointer; a kernel's tensors must be its parameters")
     scalars = [each for each in parameters if not each.is_pointer and each.type in ("float", "double")]
     sizes = {each.name: _field_name(each.name) for each in parameters if each not in tensors and each not in scalars}
     fields = list(dict.fromkeys(sizes.values())) or ["n"]
 
-    knobs, arguments = _template_knobs(signature, types, fields)
+    knobs, arguments = _template_knobs(prototype, types, fields)
     macros = re.findall(rf"(?m)^\s*#\s*define\s+([A-Z][A-Z0-9_]*)[ \t]+({_NUMBER})[ \t]*(?://.*)?$", text)
     defines = {macro: [value] for macro, value in macros if macro not in knobs and macro.lower() not in fields}
     knobs = knobs | defines or {"THREADS": _GUESSED_VALUES}
     threads = next((knob for knob in knobs if re.search("THREADS|BLOCK_SIZE|BLOCK_DIM", knob)), "128")
 
-    entry = signature.name + (f"<{', '.join(arguments)}>" if arguments else "")
+    entry = prototype.name + (f"<{', '.join(arguments)}>" if arguments else "")
     args = [sizes[each.name].upper() if each.name in sizes else each.name for each in parameters]
     lines = [
         f'op = "{name}"',
@@ -89,7 +89,7 @@ def _op(name: str, class_name: str, fields: list[str], tensors: list[Parameter],
     return "\n".join(lines) + "\n"
 
 
-def _chosen(kernels: list[Signature], wanted: str | None, source: Path) -> Signature:
+def _chosen(kernels: list[Prototype], wanted: str | None, source: Path) -> Prototype:
     if not kernels:
         raise InvalidValue(f"{source} defines no __global__ function")
     matching = [each for each in kernels if wanted in (None, each.name, each.name.rpartition("::")[2])]
@@ -99,34 +99,34 @@ def _chosen(kernels: list[Signature], wanted: str | None, source: Path) -> Signa
     return matching[0]
 
 
-def _types(signature: Signature) -> dict[str, str]:
+def _types(prototype: Prototype) -> dict[str, str]:
     """A type for each of the template's parameters that is one."""
     types = {}
-    for each in signature.template_parameters:
+    for each in prototype.template_parameters:
         if each.type in ("typename", "class"):
-            known = [value for value in _known_values(signature, each, r"[\w:]+") if value != each.name]
+            known = [value for value in _known_values(prototype, each, r"[\w:]+") if value != each.name]
             types[each.name] = known[0] if known else "float"
     return types
 
 
 def _template_knobs(
-    signature: Signature, types: dict[str, str], fields: list[str]
+    prototype: Prototype, types: dict[str, str], fields: list[str]
 ) -> tuple[dict[str, list[str]], list[str]]:
     """The values of a knob for each of the other parameters, and the template's arguments."""
     knobs, arguments = {}, []
-    for each in signature.template_parameters:
+    for each in prototype.template_parameters:
         arguments.append(argument := types.get(each.name) or _knob_name(each.name, fields))
         if each.type == "bool":
-            knobs[argument] = _known_values(signature, each, "true|false") or ["false", "true"]
+            knobs[argument] = _known_values(prototype, each, "true|false") or ["false", "true"]
         elif each.name not in types:
-            knobs[argument] = _known_values(signature, each, _NUMBER) or _GUESSED_VALUES
+            knobs[argument] = _known_values(prototype, each, _NUMBER) or _GUESSED_VALUES
     return knobs, arguments
 
 
-def _known_values(signature: Signature, parameter: Parameter, pattern: str) -> list[str]:
+def _known_values(prototype: Prototype, parameter: Parameter, pattern: str) -> list[str]:
     """Its default, and what the file's own launches give it."""
-    position = signature.template_parameters.index(parameter)
-    given = [arguments[position] for arguments in signature.instantiations if position < len(arguments)]
+    position = prototype.template_parameters.index(parameter)
+    given = [arguments[position] for arguments in prototype.instantiations if position < len(arguments)]
     return [value for value in dict.fromkeys([parameter.default, *given]) if re.fullmatch(pattern, value)]
 
 

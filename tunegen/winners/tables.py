@@ -58,7 +58,7 @@ class _WinnerEntry(Struct, kw_only=True):
         return Winner(**values)
 
 
-class _Header(Struct):
+class _Preamble(Struct):
     format: str
     version: int
 
@@ -119,7 +119,7 @@ def winner_from(entry: Mapping[str, Any], place: str) -> Winner:
 def _entries(path: StrPath) -> list[_WinnerEntry]:
     text = _text(path)
     try:
-        _check_header(text, path)
+        _check_preamble(text, path)
         return msgspec.json.decode(text, type=_Table).entries
     except msgspec.ValidationError as error:
         raise _invalid(str(path), error) from None
@@ -134,16 +134,16 @@ def _text(path: StrPath) -> str:
     return decode_text(content)
 
 
-def _check_header(text: str, path: StrPath) -> None:
+def _check_preamble(text: str, path: StrPath) -> None:
     """Before the entries, which a newer version may lay out otherwise."""
     try:
-        header = msgspec.json.decode(text, type=_Header)
+        preamble = msgspec.json.decode(text, type=_Preamble)
     except msgspec.ValidationError:
-        header = None
-    if header is None or header.format != FORMAT:
+        preamble = None
+    if preamble is None or preamble.format != FORMAT:
         raise InvalidValue(f"{path} is not a tunegen table; `tunegen export` writes one")
-    if header.version > VERSION:
-        raise InvalidValue(f"{path} is a version {header.version} table, newer than {VERSION}; upgrade tunegen")
+    if preamble.version > VERSION:
+        raise InvalidValue(f"{path} is a version {preamble.version} table, newer than {VERSION}; upgrade tunegen")
 
 
 def _invalid(place: str, error: msgspec.ValidationError) -> InvalidValue:

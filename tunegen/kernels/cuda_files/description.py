@@ -38,7 +38,7 @@ class DescribedPass:
 
 
 @dataclass(frozen=True)
-class Description:
+class CudaDescription:
     source_path: Path
     source: str
     require: list[Expression]
@@ -49,7 +49,7 @@ class Description:
     passes: list[DescribedPass]
 
 
-def read_description(path: Path, space: Space, op: Op) -> Description:
+def read_description(path: Path, space: Space, op: Op) -> CudaDescription:
     return _Reader(path, space, op).description()
 
 
@@ -60,7 +60,7 @@ class _Reader:
         self.derived: dict[str, Expression] = {}
         self.used: set[str] = set()
 
-    def description(self) -> Description:
+    def description(self) -> CudaDescription:
         if not isinstance(source := self.given.get("source"), str):
             self._refuse("source", 'a description must name its file, as in source = "kernel.cu"')
         source_path = self.path.parent / user_path(source)
@@ -74,7 +74,7 @@ class _Reader:
         launches = self.given.get("launch")
         passes = [self._pass(table) for table in (launches if launches and isinstance(launches, list) else [launches])]
         words = {word for each in passes for word in re.findall(r"\w+", each.template_arguments)}
-        description = Description(
+        description = CudaDescription(
             source_path.resolve(),
             read_source(source_path),
             require=self._expressions("require", self.given.get("require", [])),

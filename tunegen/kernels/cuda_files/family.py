@@ -12,7 +12,7 @@ from tunegen.errors import InvalidValue
 from tunegen.kernels import templating
 from tunegen.kernels.compile_options import CompileOptions
 from tunegen.kernels.cuda_files import device_code
-from tunegen.kernels.cuda_files.description import DescribedPass, Description
+from tunegen.kernels.cuda_files.description import CudaDescription, DescribedPass
 from tunegen.kernels.cuda_files.expressions import BUILT_IN_NAMES, Expression
 from tunegen.kernels.family import Family, Marker, Rendered, require_of_gpu
 from tunegen.kernels.gpus import Gpu
@@ -28,7 +28,7 @@ OPERANDS = "the operands"
 class CudaFamily(Family):
     """Its `template_path` is the description's."""
 
-    description: Description
+    description: CudaDescription
 
     def names(self, problem: Problem, gpu: Gpu) -> dict[str, Any]:
         rows = {ROWS: PerRows() if problem.op.buckets else problem.m} if ROWS in problem.fields else {}

@@ -16,25 +16,25 @@ class Parameter(NamedTuple):
     default: str
 
 
-class Signature(NamedTuple):
+class Prototype(NamedTuple):
     name: str  # with its namespaces
     template_parameters: list[Parameter]
     parameters: list[Parameter]
     instantiations: list[list[str]]  # the template arguments that the file gives it, wherever it names it
 
 
-def kernels_of(text: str) -> list[Signature]:
+def kernels_of(text: str) -> list[Prototype]:
     tokens = tokens_of(text)
     found = [each for each in declarations_of(text) if each.body and "__global__" in each.head and each.function_names]
-    return [_signature(each, tokens) for each in found]
+    return [_prototype(each, tokens) for each in found]
 
 
-def _signature(declaration: Declaration, file_tokens: list[str]) -> Signature:
+def _prototype(declaration: Declaration, file_tokens: list[str]) -> Prototype:
     name, tokens = declaration.function_names[-1], declaration.tokens
     template = _items(tokens, 1) if tokens[0] == "template" else []
     parameters = [item for item in _items(tokens, tokens.index(name) + 1) if item != ["void"]]
     uses = [at + 1 for at, token in enumerate(file_tokens[:-1]) if token == name and file_tokens[at + 1] == "<"]
-    return Signature(
+    return Prototype(
         "::".join([*declaration.namespaces, name]),
         [_parameter(item, position) for position, item in enumerate(template)],
         [_parameter(item, position) for position, item in enumerate(parameters)],
