@@ -153,7 +153,8 @@ def test_experts_are_judged_by_the_bytes_of_those_chosen_and_a_skewed_time_is_no
     chosen = len(workload.inputs["ids"].unique())
     assert chosen > 1 and report["by_tokens"].keys() == {"decode"}
     assert report["results"][0]["times"]["floor"]["gb_per_s"] == pytest.approx(chosen * expert_bytes / 2000)
-    assert report["results"][0]["times"]["tuned"]["gb_per_s"] < 64 * expert_bytes / 4000
+    others = 2 * 4 * 128 * 2 + 2 * 4 * 2 * 4 + 64 * 3 * 128 * 4  # x and y, the routing, and the rows' scales
+    assert report["results"][0]["times"]["tuned"]["gb_per_s"] == pytest.approx((chosen * expert_bytes + others) / 4000)
     assert sqlite3.connect(tmp_path / "user.db").execute("SELECT count(*) FROM benchmarks").fetchone() == (0,)
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import suppress
 from types import SimpleNamespace
 from unittest import mock
 
@@ -167,3 +168,17 @@ def start_as_on_a_gpu(folder, **arguments):
     ):
         start(folder, **arguments)
     return LOG, sources
+
+
+def hand_back_experts(folder, **arguments):
+    """The log, and the parameters that vLLM's own method is given. Its kernels cannot run here, so it stops there."""
+    from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQMoEMethod
+
+    stop = mock.patch("torch.nn.Module.eval", side_effect=InterruptedError)  # the loader's last step
+    with (
+        mock.patch.object(AutoGPTQMoEMethod, "process_weights_after_loading") as stock,
+        stop,
+        suppress(InterruptedError),
+    ):
+        start(folder, **arguments)
+    return LOG, {name for name, _ in stock.call_args.args[0].named_parameters()}

@@ -33,6 +33,12 @@ def test_the_ranks_add_up(name, width, arguments, in_vllm, tmp_path):
     assert_close(served.logprobs[0], model.expected())
 
 
+def test_with_lora_they_are_handed_back_as_they_were_loaded(in_vllm, tmp_path):
+    log, given = in_vllm("hand_back_experts", tiny_mixture(tmp_path, "gptq").folder, enable_lora=True)
+    assert f"leaves {EXPERTS} to vLLM's own kernel: LoRA" in log[0]
+    assert {"w13_qweight", "w2_scales"} <= given and not any("tunegen" in name for name in given)
+
+
 def test_a_reload_keeps_every_address(in_vllm, tmp_path):
     first, second = (tiny_mixture(tmp_path / str(seed), "compressed", seed) for seed in (0, 1))
     states = in_vllm("reload", [first.folder, second.folder, first.folder])

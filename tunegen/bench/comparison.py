@@ -53,8 +53,7 @@ class Comparison:
 
     def figures(self, name: str) -> dict[str, Any]:
         times = self.times[name]
-        unread = sum(spec.nbytes for spec in self.problem.cold.values()) - self.floor_bytes  # experts with no token
-        nbytes = self.floor_bytes if name == FLOOR else self.problem.nbytes - unread
+        nbytes = self.floor_bytes + (0 if name == FLOOR else self.problem.nbytes - self.problem.cold_bytes)
         return {
             **times._asdict(),
             "time_us": times.score,

@@ -40,7 +40,7 @@ def _kernel_of(layer: Any) -> str | None:
         return "tunegen"
     kernel = getattr(method, "kernel", None) or getattr(getattr(layer, "scheme", None), "kernel", None)
     kind = type(kernel) if kernel else getattr(method, "experts_cls", None)
-    return kind and kind.__name__
+    return kind.__name__ if kind else None
 
 
 def _measure(llm: Any, batch: int, prompt: int, steps: int) -> dict[str, Any]:

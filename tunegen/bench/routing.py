@@ -31,7 +31,7 @@ def ids_of(p: Problem, routing: Routing) -> list[list[int]]:
 
 def bytes_read(p: Problem, routing: Routing) -> int:
     """Those of the experts that are chosen."""
-    even, given = ({expert for ids in ids_of(p, each) for expert in ids} for each in ("even", routing))  # type: ignore[arg-type]
+    even, given = ({expert for ids in ids_of(p, each) for expert in ids} for each in ("even", routing))
     return p.cold_bytes // len(even) * len(given)
 
 

@@ -79,18 +79,18 @@ class GptqStorage(LinearMethodBase):
             data = torch.empty(shape, dtype=dtype)
             layer.register_parameter(name, kind(data=data, weight_loader=attributes["weight_loader"], **axes))
 
-        packed, by_row = {"output_dim": 1, "packed_factor": per_word}, {"dtype": params_dtype, "output_dim": 1}
+        packed: dict[str, Any] = {"output_dim": 1, "packed_factor": per_word}
         add("qweight", parameter.PackedvLLMParameter, k // per_word, n, input_dim=0, packed_dim=0, **packed)
         add("g_idx", _GroupIndex, k, input_dim=0)
         if self.group_size == -1 or self.desc_act:  # every rank needs every group
             groups = 1 if self.group_size == -1 else -(-input_size // self.group_size)
-            add("scales", parameter.ChannelQuantScaleParameter, groups, n, **by_row)
+            add("scales", parameter.ChannelQuantScaleParameter, groups, n, dtype=params_dtype, output_dim=1)
             add("qzeros", parameter.PackedColumnParameter, groups, n // per_word, packed_dim=1, **packed)
             return
         if k != input_size and k % self.group_size:
             raise InvalidValue(f"each rank would have {k} columns, which cuts a group of {self.group_size}")
         groups = -(-k // self.group_size)
-        add("scales", parameter.GroupQuantScaleParameter, groups, n, input_dim=0, **by_row)
+        add("scales", parameter.GroupQuantScaleParameter, groups, n, input_dim=0, dtype=params_dtype, output_dim=1)
         add("qzeros", parameter.PackedvLLMParameter, groups, n // per_word, input_dim=0, packed_dim=1, **packed)
 
     def apply(self, layer: nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:

@@ -6,7 +6,8 @@ from typing import Any
 
 def mix_into(instance: Any, mixin: type) -> None:
     """Put the mixin's methods before the instance's own. The two classes must share a base."""
-    instance.__class__ = _mixed(mixin, type(instance))
+    base: type = type(instance)
+    instance.__class__ = _mixed(mixin, base)
 
 
 @functools.cache

@@ -4,6 +4,7 @@ Left alone, the addition would be an ordinary kernel, and the next layer could n
 """
 
 import operator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,7 +28,7 @@ norm_of_sum.register_fake(lambda total, *_: total.new_empty(total.shape))
 _add_norm.register_fake(lambda x, *_: (x.new_empty(x.shape), x.new_empty(x.shape)))
 
 
-def _adds_like_tensors(match: patterns.Match) -> bool:
+def _adds_like_tensors(match: Any) -> bool:
     total, gain, _ = match.output_node().args
     if getattr(total, "target", None) is not torch.ops.aten.add.Tensor or total.kwargs or gain.op != "placeholder":
         return False

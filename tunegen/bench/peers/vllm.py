@@ -62,7 +62,7 @@ def _int4(p: Problem, name: str) -> list[Call]:
         return functools.partial(kernel.apply_weights, layer, x)
 
     # Its parameters ask for their rank, and there is no group of processes.
-    alone = {"get_tensor_model_parallel_rank": lambda: 0, "get_tensor_model_parallel_world_size": lambda: 1}
+    alone: Any = {"get_tensor_model_parallel_rank": lambda: 0, "get_tensor_model_parallel_world_size": lambda: 1}
     eager = VllmConfig(compilation_config=CompilationConfig(mode=0, custom_ops=["all"]))
     with mock.patch.multiple(parameter, **alone), set_current_vllm_config(eager):
         return [load() for _ in each_copy(p)]
