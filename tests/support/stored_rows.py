@@ -28,7 +28,7 @@ TOY_TEMPLATE = """{{ require(TILE >= M or TILE == 64, "a small tile must hold al
 {% set passes = [kernel("toy", ["x", "y"], [per_rows(TILE)], 32)] %}
 // A comment.
 constexpr int TILE = {{ TILE }}, STAGES = {{ STAGES }}, N = {{ N }};
-constexpr bool BIAS = {{ BIAS }};
+constexpr bool BIAS = {{ BIAS }}, WIDE_SCALES = {{ SCALE_TYPE == "float32" }};
 extern "C" __global__ void toy(const short* x, short* y) { y[0] = x[0]; }
 """
 
