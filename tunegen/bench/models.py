@@ -52,13 +52,16 @@ class _Engine:
 
     def __init__(self, setup: Setup, log: Path) -> None:
         self.setup, self.result, self._log = setup, EngineResult(setup.name), log
-        with log.open("wb") as errors:
+        ours, theirs = os.pipe()  # vLLM logs to stdout
+        self._answers = os.fdopen(ours, "rb", buffering=0)
+        with log.open("wb") as output, os.fdopen(theirs, "wb"):
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "tunegen.bench.engine"],
+                [sys.executable, "-m", "tunegen.bench.engine", str(theirs)],
                 env=os.environ | _ENVIRONMENT | dict(setup.environment),
                 stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=errors,
+                stdout=output,
+                stderr=output,
+                pass_fds=[theirs],
                 bufsize=0,
                 process_group=0,
             )
@@ -71,9 +74,8 @@ class _Engine:
     def answer(self, deadline: float) -> Any:
         if self.result.error:
             return None
-        answers: Any = self._process.stdout
-        in_time = select.select([answers], [], [], max(0, deadline - time.monotonic()))[0]
-        if in_time and (line := answers.readline()):
+        in_time = select.select([self._answers], [], [], max(0, deadline - time.monotonic()))[0]
+        if in_time and (line := self._answers.readline()):
             return json.loads(line)
         self.stop()
         raised = re.findall(r"^[\w.]*(?:Error|Exception|InvalidValue)\b.*", self._log.read_text(errors="replace"), re.M)
@@ -84,6 +86,7 @@ class _Engine:
         if self._process.returncode is None:
             os.killpg(self._process.pid, signal.SIGKILL)  # with any compilers that it has started
             self._process.communicate()
+            self._answers.close()
 
 
 def bench_models(setups: Sequence[Setup], logs: Path, patience: float = 1800) -> Iterator[list[EngineResult]]:
