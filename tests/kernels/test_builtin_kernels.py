@@ -80,16 +80,15 @@ def test_the_prefer_lines_leave_candidates_for_any_layer_on_hopper(family, m):
     awkward = [(48, 11008), (896, 4864), (1280, 8192), (2304, 2304), (4352, 5120), (8960, 1536)]
     for n, k in awkward + [(128 * rng.randint(2, 100), 128 * rng.randint(4, 100)) for _ in range(6)]:
         problem = get_op("w4a16").problem(m=m, n=n, k=k)
-        assert next(families()[family].promising_configs(problem, HOPPER), None), problem
+        assert families()[family].candidates(problem, HOPPER, promising=True, most=1), problem
 
 
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.arch)
 def test_the_prefer_lines_leave_candidates_on_every_gpu(gpu):
     for m, n, k in [(16, 2048, 2048), (16, 3072, 3072), (32, 3584, 3584), (64, 2048, 8192), (64, 4096, 4096)]:
         problem = get_op("w4a16").problem(m=m, n=n, k=k)
-        assert any(next(each.promising_configs(problem, gpu), None) for each in families_of(problem.op).values()), (
-            problem
-        )
+        able = families_of(problem.op).values()
+        assert any(each.candidates(problem, gpu, promising=True, most=1) for each in able), problem
 
 
 @pytest.mark.parametrize(("n", "blocks_an_sm"), [(8192, 1), (16384, 2), (24576, 3)])

@@ -1,6 +1,7 @@
 """Families that are a plain `.cu` file."""
 
 import codecs
+import itertools
 import re
 import shutil
 from importlib.util import find_spec
@@ -76,7 +77,8 @@ def test_the_cache_gives_back_the_symbol_with_the_cubin(folder, monkeypatch):
 def test_require_prefer_and_the_limits_of_a_block_sift_the_space(folder):
     tunegen.load_folder(folder)
     family, problem = families()["softmax"], get_op("softmax").problem(m=1, n=8192)
-    every = list(family.space.completions({}))
+    knobs = family.space.knobs
+    every = [dict(zip(knobs, values, strict=True)) for values in itertools.product(*knobs.values())]
     legal = [c for c in every if c["THREADS"] * c["LOADS"] >= 1024 >= c["THREADS"] * c["ROWS"]]
     assert family.candidates(problem, H100, promising=False) == legal
     assert family.candidates(problem, H100, promising=True) == [c for c in legal if c["THREADS"] * c["LOADS"] == 1024]

@@ -51,8 +51,8 @@ def test_a_template_gives_cpp_and_a_launch(toy):
 
 
 def test_prefer_prunes_the_search_but_not_what_is_legal(toy):
-    assert {config["BLOCK_N"] for config in toy().legal_configs(PROBLEM, HOPPER)} == {16, 32, 64}
-    assert {config["BLOCK_N"] for config in toy().promising_configs(PROBLEM, HOPPER)} == {32, 64}
+    assert {config["BLOCK_N"] for config in toy().candidates(PROBLEM, HOPPER, promising=False)} == {16, 32, 64}
+    assert {config["BLOCK_N"] for config in toy().candidates(PROBLEM, HOPPER, promising=True)} == {32, 64}
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ def test_the_default_is_the_nearest_fitting_preset_or_else_the_closest_legal_con
 )
 def test_sifting_waits_for_a_knob_however_it_is_used(toy, condition):
     family = toy("BLOCK_N <= N", condition)
-    assert [config["FAST"] for config in family.legal_configs(PROBLEM, HOPPER)] == [True] * 4
+    assert [config["FAST"] for config in family.candidates(PROBLEM, HOPPER, promising=False)] == [True] * 4
 
 
 def test_sifting_takes_no_mistake_for_a_knob_that_is_not_chosen_yet(toy):

@@ -13,25 +13,27 @@ TEN_MILLION = dict.fromkeys("ABCDEFG", tuple(range(10)))
 
 @pytest.fixture
 def low_limits(monkeypatch):
-    monkeypatch.setattr(sifting, "MOST_CANDIDATES", 2000)
     monkeypatch.setattr(sifting, "MOST_VERDICTS", 12_000)
 
 
 def test_a_built_in_space_is_sifted_whole_and_in_order():
     family, gpu = families()["w4a16_decode"], Gpu.of_architecture("sm_90")
     problem = get_op("w4a16").problem(m=16, n=4096, k=4096)
-    assert family.candidates(problem, gpu, promising=True) == list(family.promising_configs(problem, gpu)) != []
+    found, knobs = family.candidates(problem, gpu, promising=True), family.space.knobs
+    assert found == sorted(found, key=lambda config: [values.index(config[knob]) for knob, values in knobs.items()])
+    near = [config | {knob: value} for config in found[::100] for knob, values in knobs.items() for value in values]
+    assert [config in found for config in near] == [family.is_promising(problem, gpu, config) for config in near] != []
 
 
 def test_a_verdict_on_the_first_knob_holds_for_every_completion():
     knobs = {"A": (1, 2), "B": (3, 4, 5, 6), "C": ("x", "y", "z")}
-    found = accepted_configs(knobs, lambda chosen: chosen["A"] == 2 if chosen else None)
+    found = accepted_configs(knobs, lambda chosen: chosen["A"] == 2 if chosen else None, 2000)
     assert [tuple(config.values()) for config in found] == list(itertools.product([2], knobs["B"], knobs["C"]))
 
 
 @pytest.mark.parametrize("needed", [0, 3, 7])
 def test_a_huge_space_gives_a_sample_with_every_value_of_every_knob(needed, low_limits):
-    found = accepted_configs(TEN_MILLION, lambda chosen: True if len(chosen) >= needed else None)
+    found = accepted_configs(TEN_MILLION, lambda chosen: True if len(chosen) >= needed else None, 2000)
     assert len({tuple(config.values()) for config in found}) == len(found) == 2000
     for knob in TEN_MILLION:
         counts = Counter(config[knob] for config in found)
@@ -40,5 +42,6 @@ def test_a_huge_space_gives_a_sample_with_every_value_of_every_knob(needed, low_
 
 def test_a_huge_space_that_refuses_at_its_last_knob_is_given_up(low_limits):
     asked = []
-    assert accepted_configs(TEN_MILLION, lambda chosen: asked.append(1) or (False if "G" in chosen else None)) == []
+    found = accepted_configs(TEN_MILLION, lambda chosen: asked.append(1) or (False if "G" in chosen else None), 2000)
+    assert found == []
     assert len(asked) < 12_010

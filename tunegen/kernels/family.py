@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +16,7 @@ from tunegen.kernels.compile_options import CompileOptions
 from tunegen.kernels.gpus import Gpu
 from tunegen.kernels.launch import ROWS, Launch, Pass, TensorMap
 from tunegen.kernels.origins import ORIGIN, with_line_directives
-from tunegen.kernels.sifting import Judge, accepted_configs
+from tunegen.kernels.sifting import MOST_CANDIDATES, Judge, accepted_configs
 from tunegen.kernels.space import Config, Space
 from tunegen.kernels.templating import Illegal, environment, located_errors, make_launch, require
 from tunegen.kernels.text import read_source
@@ -70,16 +70,9 @@ class Family:
         """Legal, and it also meets the template's `prefer` lines: it suits this problem."""
         return self._accepts(problem, gpu, config, promising=True)
 
-    def legal_configs(self, problem: Problem, gpu: Gpu) -> Iterator[Config]:
-        return self._sift(self._judge(problem, gpu, promising=False), {})
-
-    def promising_configs(self, problem: Problem, gpu: Gpu) -> Iterator[Config]:
-        """Those worth a trial."""
-        return self._sift(self._judge(problem, gpu, promising=True), {})
-
-    def candidates(self, problem: Problem, gpu: Gpu, promising: bool) -> list[Config]:
-        """The promising configs, or the legal ones. Of a very large space, a sample of them."""
-        return accepted_configs(self.space.knobs, self._judge(problem, gpu, promising))
+    def candidates(self, problem: Problem, gpu: Gpu, promising: bool, most: int = MOST_CANDIDATES) -> list[Config]:
+        """The promising configs, or the legal ones. If there are more than `most`, a sample of them."""
+        return accepted_configs(self.space.knobs, self._judge(problem, gpu, promising), most)
 
     def names(self, problem: Problem, gpu: Gpu) -> dict[str, Any]:
         """What a template sees besides its knobs. `M` is the top of the bucket; the kernel gets the true `m`."""
@@ -103,16 +96,6 @@ class Family:
                     if len({self._kernel(each, gpu, config).code_hash for each in (problem, without)}) == 1:
                         return name
         return None
-
-    def _sift(self, judge: Judge, chosen: dict[str, Any]) -> Iterator[Config]:
-        """Choose knobs in the space's order. A verdict that needs no more of them holds for all their values."""
-        verdict = judge(chosen)
-        if verdict is None:
-            knob = list(self.space.knobs)[len(chosen)]
-            for value in self.space.knobs[knob]:
-                yield from self._sift(judge, chosen | {knob: value})
-        elif verdict:
-            yield from self.space.completions(chosen)
 
     def _judge(self, problem: Problem, gpu: Gpu, promising: bool) -> Judge:
         names = self.names(problem, gpu) | dict.fromkeys(self.space.knobs, UNCHOSEN)

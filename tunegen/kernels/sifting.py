@@ -15,13 +15,13 @@ Judge = Callable[[Config], bool | None]
 _Places = tuple[int, ...]  # of the values chosen so far, in the order of the knobs
 
 
-def accepted_configs(knobs: Mapping[str, Sequence[KnobValue]], judge: Judge) -> list[Config]:
+def accepted_configs(knobs: Mapping[str, Sequence[KnobValue]], judge: Judge, most: int) -> list[Config]:
     """All of them, in the space's order. Past either limit, a sample from all over the space, the same each time."""
     walk, found = _Walk(knobs, judge), []
     for places in walk.below(()):
         if places is not None:
             found.append(places)
-        if len(found) == MOST_CANDIDATES or walk.verdicts >= MOST_VERDICTS:
+        if len(found) == most or walk.verdicts >= MOST_VERDICTS:
             break
     return [walk.config(places) for places in sorted(found)]
 

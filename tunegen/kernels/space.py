@@ -1,10 +1,9 @@
 """A search space: each knob's values, meaning and default, read from a TOML file."""
 
-import itertools
 import math
 import re
 import tomllib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -51,11 +50,6 @@ class Space:
                 value = listed  # other programs write JSON's 1.0 as 1
             config[knob] = value
         return config
-
-    def completions(self, chosen: Config) -> Iterator[Config]:
-        """Every config that agrees with the `chosen` knobs."""
-        choices = [[chosen[knob]] if knob in chosen else values for knob, values in self.knobs.items()]
-        return (dict(zip(self.knobs, values, strict=True)) for values in itertools.product(*choices))
 
     def fault(self, config: Config) -> str | None:
         """Why `config` is not a point of this space. Only points reach a template, so a table cannot bring code."""
