@@ -155,3 +155,15 @@ def test_the_built_in_families_serve_and_render_every_m(gpu, cli):
         rendered = cli("render", "--shape", f"{answer['problem']['m']}x4160x4096", "--gpu", gpu, "--json").data
         assert (rendered["template"], rendered["config"]) == (answer["template"], answer["config"])
         assert "__global__" in rendered["source"]
+
+
+def test_lookup_answers_for_each_gpu(cli):
+    answers = cli(
+        "lookup", "--shape", "1x4096x4096", "--gpu", "sm_80", "--gpu", "sm_89", "--gpu", "SM80", "--json"
+    ).data
+    assert [answer["gpu"]["arch"] for answer in answers] == ["sm_80", "sm_89"]
+
+
+@pytest.mark.parametrize(("format", "op"), [("FP8", "w8a16"), ("int8", "w8a16"), ("nvfp4", "w4a16")])
+def test_a_weights_format_tells_the_op(format, op, cli):
+    assert cli("lookup", *SHAPE, "--format", format, "--json").data["op"] == op

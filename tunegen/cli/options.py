@@ -10,10 +10,12 @@ from typer import BadParameter, Option
 from tunegen.cli.output import print_note
 from tunegen.errors import InvalidValue
 from tunegen.files import database_path
+from tunegen.names import canonical_name
 from tunegen.ops import get_op
 from tunegen.problems import Problem
 from tunegen.problems.shapes import parse_shape
 from tunegen.tuning.search.choice import SAMPLERS
+from tunegen.weights.formats import FORMATS
 from tunegen.winners.catalog import load_folder
 
 DEFAULT_OP = "w4a16"
@@ -42,7 +44,10 @@ Shape = Annotated[
     list[str] | None,
     Option("--shape", metavar="SHAPE", help="16x4096x4096, or any fields by name: m=1..4096,n=4096,k=4096."),
 ]
-Op = Annotated[str | None, Option("--op", metavar="NAME", help=f"What is computed. Else {DEFAULT_OP}.")]
+Op = Annotated[
+    str | None,
+    Option("--op", metavar="NAME", help=f"What is computed. Else {DEFAULT_OP}, or w8a16 for an 8-bit --format."),
+]
 OpFilter = Annotated[str | None, Option("--op", metavar="NAME", help="Only this op.")]
 Format = Annotated[str | None, Option("--format", metavar="NAME", help="The quantized format, such as int4 or nvfp4.")]
 GroupSize = Annotated[
@@ -77,7 +82,7 @@ def problems_from(
     """Each shape with each of the group sizes, once. A field named in a shape overrides the option for it."""
     if not shapes:
         raise InvalidValue("give a problem with --shape, such as --shape 16x4096x4096")
-    chosen = get_op(op or DEFAULT_OP)
+    chosen = get_op(op or op_for(format))
     problems = (
         problem
         for shape in shapes
@@ -85,6 +90,12 @@ def problems_from(
         for problem in parse_shape(chosen, shape, format=format, group_size=size, zero_point=zero_point, dtype=dtype)
     )
     return list(dict.fromkeys(problems))
+
+
+def op_for(format: str | None) -> str:
+    """The op that a command is about if it names none."""
+    known = FORMATS.get(canonical_name(format))
+    return known.op if known else DEFAULT_OP
 
 
 def group_sizes(text: str | None) -> list[str] | list[None]:

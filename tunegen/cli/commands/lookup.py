@@ -8,6 +8,11 @@ from tunegen.cli.output import knobs_text, print_json, print_note, print_table
 from tunegen.ops import get_family
 from tunegen.winners.catalog import CATALOG
 
+Gpus = Annotated[
+    list[str] | None,
+    Option("--gpu", metavar="NAME", help="A GPU's name, a part of one, or an architecture. May be repeated."),
+]
+
 
 def command(
     shapes: options.Shape = None,
@@ -16,7 +21,7 @@ def command(
     group_size: options.GroupSize = None,
     zero_point: options.ZeroPoint = None,
     dtype: options.Dtype = None,
-    gpu: options.Gpu = None,
+    gpus: Gpus = None,
     template: Annotated[str | None, Option(metavar="FAMILY", help="The best of this family alone.")] = None,
     folders: options.From = None,
     db: options.Db = None,
@@ -24,7 +29,7 @@ def command(
 ) -> None:
     """Show the kernel that serves a problem.
 
-    The match is exact, stale, nearest or default. JSON is an object for one problem, and a list for several.
+    The match is exact, stale, nearest or default. JSON is an object for one answer, and a list for several.
 
     \b
     tunegen lookup --shape 1x4096x4096 --gpu H100
@@ -32,16 +37,16 @@ def command(
     options.load_folders(folders)
     problems = options.problems_from(shapes, op, format, group_size, zero_point, dtype)
     catalog = CATALOG.at(db, None if template is None else get_family(problems[0].op, template).name)
-    device = catalog.resolve_gpu(gpu)
-    choices = {problem: catalog.choose(problem, device) for problem in problems}
+    devices = list(map(catalog.resolve_gpu, gpus)) if gpus else [catalog.resolve_gpu(None)]
+    choices = {(problem, device): catalog.choose(problem, device) for problem in problems for device in devices}
     if as_json:
         answers = [
             {"op": problem.op.name, "problem": problem.fields, "gpu": dataclasses.asdict(device), **choice._asdict()}
-            for problem, choice in choices.items()
+            for (problem, device), choice in choices.items()
         ]
         print_json(answers if len(answers) > 1 else answers[0])
     else:
-        rows = [[p, device.name, c.match, c.time_us, c.template, knobs_text(c.config)] for p, c in choices.items()]
+        rows = [[p, gpu.name, c.match, c.time_us, c.template, knobs_text(c.config)] for (p, gpu), c in choices.items()]
         print_table(["problem", "gpu", "match", "µs", "template", "config"], rows)
     if any(choice.match == "stale" for choice in choices.values()):
         print_note("stale: the source has changed. `tunegen list` compiles it, and clears that if the binary has not.")
