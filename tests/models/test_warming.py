@@ -59,7 +59,8 @@ def checkpoint(tmp_path):
 
 
 def test_the_command_compiles_all_that_the_loaded_model_needs(checkpoint, compiled, cli):
-    assert cli("warm", "--model", checkpoint, "--gpu", "H100", "--json").data["problems"] > 40
+    results = cli("warm", "--model", checkpoint, "--gpu", "sm_80", "--gpu", "H100", "--json").data["results"]
+    assert [result["problems"] > 40 for result in results] == [True, True]
     in_advance, model = set(compiled), tunegen.load_model(checkpoint, device="cpu")
     compiled.clear()
     with fake_cuda(CATALOG.resolve_gpu("H100")):

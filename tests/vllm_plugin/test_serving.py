@@ -154,7 +154,7 @@ def test_compiled_graphs_run_our_ops_and_their_caches_never_mix(in_vllm, tmp_pat
 
     def start(**arguments):
         served = in_vllm("serve_compiled", model.folder, **arguments)
-        assert_close(served.logprobs[0], model.expected())
+        assert_close(served.logprobs[0], model.expected(), "fp8" if "additional_config" in arguments else "float16")
         return served.compiled, served.calls
 
     assert start(quantization=None) == (True, {})

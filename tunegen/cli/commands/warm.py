@@ -1,7 +1,6 @@
 import os
-import time
 import warnings
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -9,14 +8,18 @@ from tunegen.cli import options
 from tunegen.cli.output import print_json, print_line, print_note
 from tunegen.errors import InvalidValue
 from tunegen.files import cache_path
+from tunegen.kernels.gpus import Gpu
+from tunegen.problems import Problem
 from tunegen.runtime.warming import in_a_server, in_every_bucket, in_transformers
 from tunegen.winners.catalog import CATALOG
+
+Gpus = Annotated[list[str] | None, Option("--gpu", metavar="NAME", help="May be repeated. Else the GPU that is here.")]
 
 
 def command(
     model: Annotated[str, Option(metavar="DIR", help="The model. Its config.json is enough.")],
     tp: Annotated[int, Option(metavar="N", help="The tensor-parallel size.")] = 1,
-    gpu: options.Gpu = None,
+    gpus: Gpus = None,
     format: options.Format = None,
     group_size: options.GroupSize = None,
     zero_point: options.ZeroPoint = None,
@@ -29,9 +32,10 @@ def command(
     With --gpu it needs no GPU, so it can run while a container's image is built.
 
     \b
-    tunegen warm --model ./Llama-3.1-8B-AWQ --gpu H100
+    tunegen warm --model ./Llama-3.1-8B-AWQ --gpu H100 --gpu L40S
     """
-    target, started = CATALOG.at(db).resolve_gpu(gpu), time.perf_counter()
+    catalog = CATALOG.at(db)
+    targets = dict.fromkeys(map(catalog.resolve_gpu, gpus) if gpus else [catalog.resolve_gpu(None)])
     if db is not None:  # choose as a server would that was given this database
         options.note_missing(db)
         os.environ["TUNEGEN_DB"] = str(db)
@@ -39,27 +43,31 @@ def command(
 
     from tunegen.checkpoints.folder import open_checkpoint
     from tunegen.checkpoints.plan import plan_model
-    from tunegen.runtime.choosing import compile_kernels
 
     plan = plan_model(model, tp, format=format, group_size=group_size, zero_point=zero_point, dtype=dtype)
     for note in plan.notes:
         print_note(note)
     if not plan.layers:
         raise InvalidValue(f"{model} has no layer that tunegen can serve")
-    hidden = open_checkpoint(model).text_config.size("hidden_size", "d_model", "n_embd")
+    hidden = open_checkpoint(model).text_config.size("hidden_size", "d_model", "n_embd", default=1)
     problems = in_every_bucket([*in_transformers(plan.layers), *in_a_server(plan.layers, hidden)])
-    print_note(f"Compiling the kernels of {len(problems)} problems for {target.name}")
+    results = [_compile(problems, target) for target in targets]
+    if as_json:
+        print_json({"cache": str(cache_path()), "results": results})
+        return
+    for result in results:
+        counts = f"{result['problems']} problems, {result['untuned']} of them untuned"
+        print_line(f"{cache_path()} has the kernels for {result['gpu']}: {counts}")
+
+
+def _compile(problems: list[Problem], gpu: Gpu) -> dict[str, Any]:
+    from tunegen.runtime.choosing import compile_kernels
+
+    print_note(f"Compiling the kernels of {len(problems)} problems for {gpu.name}")
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "error", "cannot write to"
-            )  # serving goes on without a cache, but here it is the result
-            choices = compile_kernels(problems, target)
+        with warnings.catch_warnings():  # serving goes on without a cache, but here the cache is the result
+            warnings.filterwarnings("error", "cannot write to")
+            choices = compile_kernels(problems, gpu).values()
     except UserWarning:
         raise InvalidValue(f"cannot write to {cache_path()}; make room there, or set TUNEGEN_CACHE") from None
-    untuned = sum(choice.match != "exact" for choice in choices.values())
-    if as_json:
-        print_json({"gpu": target.name, "cache": str(cache_path()), "problems": len(choices), "untuned": untuned})
-    else:
-        seconds = time.perf_counter() - started
-        print_line(f"{cache_path()} has the kernels of {len(choices)} problems, {untuned} untuned ({seconds:.0f} s)")
+    return {"gpu": gpu.name, "problems": len(choices), "untuned": sum(choice.match != "exact" for choice in choices)}
