@@ -43,6 +43,14 @@ def database_path(given: StrPath | None = None) -> Path:
     return _expanded(given or os.environ.get("TUNEGEN_DB") or platformdirs.user_data_path("tunegen") / "tunegen.db")
 
 
+def database_to_write(given: StrPath | None = None) -> Path:
+    """A `Path` drops the slash of `new/`, and a new database would take the folder's name."""
+    path, typed = database_path(given), str(given or os.environ.get("TUNEGEN_DB"))
+    if typed.endswith("/") and not os.path.isfile(path):  # noqa: PTH113 (Path's raises in a closed folder)
+        raise InvalidValue(f"{typed} is a folder, not a file; a database's path looks like {typed}tunegen.db")
+    return path
+
+
 def cache_path() -> Path:
     return _expanded(os.environ.get("TUNEGEN_CACHE") or platformdirs.user_cache_path("tunegen"))
 

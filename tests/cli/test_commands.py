@@ -167,3 +167,18 @@ def test_lookup_answers_for_each_gpu(cli):
 @pytest.mark.parametrize(("format", "op"), [("FP8", "w8a16"), ("int8", "w8a16"), ("nvfp4", "w4a16")])
 def test_a_weights_format_tells_the_op(format, op, cli):
     assert cli("lookup", *SHAPE, "--format", format, "--json").data["op"] == op
+
+
+def test_knobs_fields_and_values_may_be_typed_with_hyphens(cli):
+    kernel = cli("render", *SHAPE, "--template", "w4a16-decode", "--knob", "split-k=2", "--json").data
+    assert kernel["config"]["SPLIT_K"] == 2
+    shape = "m=1,experts=8,top-k=2,hidden=64,intermediate=64,activation=GPT-OSS"
+    answer = cli("lookup", "--op", "moe", "--shape", shape, "--gpu", "H100", "--json").data
+    assert answer["problem"]["activation"] == "gpt_oss"
+
+
+def test_a_new_database_does_not_take_a_folders_name(toy, cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNEGEN_DB", f"{tmp_path}/new/")
+    table(tmp_path / "table.json", winner())
+    assert "is a folder" in cli("merge", tmp_path / "table.json").err
+    assert not (tmp_path / "new").exists()

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from tunegen.errors import InvalidValue
+from tunegen.names import canonical_name
 
 Value = int | str | bool
 
-_SPELLINGS = {
-    **{"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"},
-    **{"row-major": "row", "row_major": "row", "column-major": "column", "column_major": "column"},
-}
+_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
+_SPELLINGS |= {"row_major": "row", "column_major": "column"}
 
 
 def _canonical(given: Any) -> Value:
@@ -22,8 +21,10 @@ def _canonical(given: Any) -> Value:
     try:
         return operator.index(given)
     except TypeError:
-        text = str(given).strip().lower().removeprefix("torch.")
-        return int(text) if re.fullmatch(r"[+-]?[0-9]{1,30}", text) else _SPELLINGS.get(text, text)
+        if re.fullmatch(r"[+-]?[0-9]{1,30}", text := str(given).strip()):
+            return int(text)
+        name = canonical_name(text).removeprefix("torch.")
+        return _SPELLINGS.get(name, name)
 
 
 def _shown(given: Any) -> str:

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from tunegen.errors import InvalidValue
+from tunegen.names import canonical_name
 from tunegen.problems.op import Op, Problem
 
 _TIMES = re.compile(r"\s*[×*]\s*|(?<=\d)\s*x\s*(?=[-+\d]|\w+=|$)", re.IGNORECASE)  # not the x of mxfp4
@@ -36,7 +37,7 @@ def _fields(op: Op, text: str) -> dict[str, str]:
     fields = dict(zip(op.sizes, sizes, strict=False))
     spellings = {name.lower(): name for name in (*op.fields, *op.variants)}
     for typed, value in named:
-        name = spellings.get(typed.lower().replace("-", "_"))
+        name = spellings.get(canonical_name(typed))
         if name is None:
             raise InvalidValue(f"{op.name} has no field {typed!r}; its fields are {', '.join(op.fields)}")
         if name in fields:

@@ -18,7 +18,7 @@ from typing import Any, Self
 from sqlite_utils import Database
 
 from tunegen.errors import InvalidValue, TunegenError
-from tunegen.files import StrPath, database_path
+from tunegen.files import StrPath, database_to_write
 from tunegen.kernels.gpus import Gpu
 from tunegen.kernels.space import Config
 from tunegen.problems import Problem, Value
@@ -73,7 +73,7 @@ class Store:
     """
 
     def __init__(self, path: StrPath | None = None) -> None:
-        self.path = database_path(path)
+        self.path = database_to_write(path)
         _check_whole(self.path)
         _make_writable_place(self.path)
         with named_errors(self.path):

@@ -11,6 +11,7 @@ from tunegen.kernels.family import Family, Kernel
 from tunegen.kernels.gpus import ARCH_WITHOUT_A_GPU, Gpu
 from tunegen.kernels.space import Config, KnobValue, Space
 from tunegen.kernels.templating import Illegal
+from tunegen.names import canonical_name
 from tunegen.ops import get_family
 from tunegen.problems import Problem
 from tunegen.winners.catalog import CATALOG
@@ -71,13 +72,14 @@ def _read_knobs(texts: list[str], space: Space) -> dict[str, KnobValue]:
     """A value that the space does not have stays as typed, for the space to refuse by name."""
     knobs: dict[str, KnobValue] = {}
     for word in " ".join(texts).replace(",", " ").split():
-        name, equals, text = word.partition("=")
+        typed, equals, text = word.partition("=")
+        name = canonical_name(typed).upper()
         if not equals:
             raise InvalidValue(f"give a knob as NAME=VALUE, not {word!r}; the knobs are {', '.join(space.knobs)}")
-        if name.upper() in knobs:
-            raise InvalidValue(f"the knob {name.upper()} is given twice")
-        spellings = {str(value).lower(): value for value in space.knobs.get(name.upper(), ())}
-        knobs[name.upper()] = spellings.get(text.lower(), text)
+        if name in knobs:
+            raise InvalidValue(f"the knob {name} is given twice")
+        spellings = {str(value).lower(): value for value in space.knobs.get(name, ())}
+        knobs[name] = spellings.get(text.lower(), text)
     return knobs
 
 
