@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
+# Without its bytecode, each process that a test starts would compile vLLM and tunegen anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: quickstart test test-vllm lint tables restamp
 
 quickstart: .venv/installed
