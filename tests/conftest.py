@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -8,6 +9,10 @@ pytest_plugins = ["support.fixtures"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection searches all of torch and transformers
 
 
 def pytest_runtest_setup(item):

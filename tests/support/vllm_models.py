@@ -1,5 +1,6 @@
 """Tiny Llamas on disk, in each format, with the log-probabilities that their dense twins give."""
 
+import gc
 import json
 import traceback
 from typing import NamedTuple
@@ -160,6 +161,7 @@ def scenario(name, arguments, options):
     """For another process to run, so that this one never imports vLLM."""
     from support import vllm_scenarios
 
+    gc.freeze()  # vLLM collects nine times as it starts, and would search all that it has imported
     try:
         return getattr(vllm_scenarios, name)(*arguments, **options)
     except Exception:  # torch.compile's errors cannot be pickled

@@ -11,6 +11,7 @@ from support.vllm_models import scenario
 TESTS = Path(__file__).parents[1]
 _SLOW_IMPORTS = ["vllm.model_executor.models.transformers", "vllm.models.deepseek_v4", "tunegen.vllm_plugin.loading"]
 _SLOW_IMPORTS += ["vllm.v1.worker.cpu.standalone_model_runner", "transformers.models.llama.modeling_llama"]
+_SLOW_IMPORTS += ["vllm.entrypoints.common.cli_args"]
 
 
 def pytest_runtest_setup(item):
