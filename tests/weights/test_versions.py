@@ -9,7 +9,7 @@ from tunegen.errors import InvalidValue
 from tunegen.weights import versions
 from tunegen.weights.buffers import SAVED_LAYOUT
 from tunegen.weights.versions import Converter, read_layout, write_layout
-from tunegen.weights.weight import from_state, restore, saved_layout
+from tunegen.weights.weight import Weight, from_state, restore, saved_layout
 
 STATE = load_file(Path(__file__).parents[1] / "samples" / "linear_v1.safetensors")
 WEIGHT = from_state(STATE)
@@ -64,3 +64,7 @@ def test_a_version_that_never_was_is_damage(version):
 def test_the_name_that_pickles_hold_stays():
     assert b"tunegen.weights.weight\nrestore" in pickle.dumps(WEIGHT, protocol=2)
     assert torch.equal(pickle.loads(PICKLE).dequantize(), WEIGHT.dequantize())
+
+
+def test_a_weight_is_made_from_its_tensors_by_name():
+    assert Weight(WEIGHT.layout, **WEIGHT.tensors).dequantize().equal(WEIGHT.dequantize())

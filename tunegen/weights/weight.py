@@ -32,11 +32,11 @@ class Weight:
     without waiting for the kernel before them.
     """
 
-    def __init__(self, layout: Layout, *tensors: Tensor | None) -> None:
-        given = [tensor for tensor in tensors if tensor is not None]
-        specs = layout.tensors(reordered=len(given) == len(TENSOR_NAMES))
-        if len(given) != len(specs):
-            raise InvalidValue(f"a weight has the tensors {', '.join(specs)}, but {len(given)} were given")
+    def __init__(
+        self, layout: Layout, codes: Tensor, groups: Tensor, row_scales: Tensor, order: Tensor | None = None
+    ) -> None:
+        given = [codes, groups, row_scales] if order is None else [codes, groups, row_scales, order]
+        specs = layout.tensors(reordered=order is not None)
         self.layout = layout
         self.layout_text = write_layout(layout)  # for the torch op, and for files
         # torch.compile's CUDA graphs copy every input at every call, unless it is a parameter.
@@ -122,6 +122,8 @@ def synchronized(weight: Weight) -> Weight:
 def restore(layout_text: str, *tensors: Tensor) -> Weight:
     """A weight saved by this version or an older one. Pickles name this function, so it stays where it is."""
     layout, converted = upgrade(layout_text, tensors)
+    if len(converted) not in (len(TENSOR_NAMES) - 1, len(TENSOR_NAMES)):
+        raise InvalidValue(f"a saved weight has {len(converted)} tensors, and not {', '.join(TENSOR_NAMES)}")
     weight = synchronized(Weight(layout, *converted))
     if "order" in weight.tensors:
         check_order(weight.tensors["order"])
