@@ -85,10 +85,10 @@ def _check_public_call(problem, launcher, seed):
     first = next(iter(problem.tensors))
     inputs[first] = views(inputs[first])[seed % 3]
     with mock.patch.object(serving, "_served", return_value=launcher), mock.patch.dict(serving.CALLS, clear=True):
-        if problem.op.name in ("w4a16", "w8a16"):
+        if problem.op.name in ("w4a16", "w8a16", "w4a8"):
             layout = Layout(**{name: getattr(problem, name) for name in Layout.__annotations__})
             w = tunegen.Weight(layout, *(inputs[name] for name in layout.tensors(problem.reordered)))
-            result = tunegen.linear(inputs["x"], w, inputs.get("bias"))
+            result = tunegen.linear(inputs["x"], w, inputs.get("bias"), problem.fields.get("activations"))
         else:
             result = tunegen.run(problem.op.name, inputs, **dict(problem.values))
     for name, output in problem.by_output(result).items():

@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from tunegen.checkpoints.mixtures import Mixture, read_mixture
 from tunegen.checkpoints.roundable import is_transposed, matrix_shape, read_skip, roundable
 from tunegen.errors import InvalidValue
+from tunegen.models.layer import allow_activations
 from tunegen.models.replacing import assemble, install
+from tunegen.ops.w4a8 import check_activations
 from tunegen.weights.formats import Layout
 from tunegen.weights.rounding import quantize
 from tunegen.weights.weight import Weight
@@ -28,23 +30,26 @@ def quantize_model(
     zero_point: bool = False,
     *,
     skip: Sequence[str] = (),
+    activations: str | None = None,
 ) -> Model:
     """Replace `model`'s linear layers with `Linear` and its experts with `Experts`, in place, and return it.
 
-    The options are `quantize`'s. The modules that `skip` names stay dense, as do the output head, routers, vision
-    towers and layers tied to another module's weight. So do experts that no kernel serves, with a warning.
-    A refusal leaves the model as it was.
+    The options are `quantize`'s and `Linear`'s. The modules that `skip` names stay dense, as do the output head,
+    routers, vision towers and layers tied to another module's weight. So do experts that no kernel serves, with a
+    warning. A refusal leaves the model as it was.
     """
     if not isinstance(model, nn.Module):
         raise InvalidValue(f"quantize_model takes a torch module, not {type(model).__name__}")
+    check_activations(activations)
     rounding = Rounding(model, rounded_layout(format, group_size, zero_point), read_skip(skip))
     rounding.check_values()
     for name in rounding.places:  # by name, so that each dense layer is freed as it goes
         rounding.install(name)
+    allow_activations(model, activations)
     if "transformers.modeling_utils" in sys.modules:
         from tunegen.models.quantizer import TunegenConfig, make_savable
 
-        make_savable(model, TunegenConfig(format, group_size, zero_point, skip=skip))
+        make_savable(model, TunegenConfig(format, group_size, zero_point, skip=skip, activations=activations))
     return model
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from tunegen.errors import InvalidValue
 from tunegen.models.layer_weight import LayerWeight
+from tunegen.ops.w4a8 import check_activations
 from tunegen.problems import Problem
 from tunegen.runtime.binding import describe
 from tunegen.runtime.linear import linear_of_tensors, linear_problem
@@ -20,14 +21,18 @@ class Linear(nn.Linear):
     """An `nn.Linear` with a packed weight. It copies `weight` and `bias`, since `load_state_dict` writes in place.
 
     Changing the module's dtype changes no packed tensor. float32 activations are rounded to bfloat16 for the product.
+    `activations` is as in `linear`, and is no part of the state dict.
     """
 
     codes: Tensor
+    activations: str | None = None  # also for a module that an older version pickled
 
-    def __init__(self, weight: Weight, bias: Tensor | None = None) -> None:
+    def __init__(self, weight: Weight, bias: Tensor | None = None, activations: str | None = None) -> None:
         nn.Module.__init__(self)  # nn.Linear's would allocate the dense weight
         if not isinstance(weight, Weight):
             raise InvalidValue(f"Linear takes a Weight, from quantize or load_weight, not {describe(weight)}")
+        check_activations(activations)
+        self.activations = activations
         self.out_features, self.in_features = weight.shape
         is_vector = isinstance(bias, Tensor) and bias.is_floating_point() and bias.shape == (self.out_features,)
         if bias is not None and not is_vector:
@@ -56,17 +61,18 @@ class Linear(nn.Linear):
         bias: Tensor | None = self.bias
         if bias is not None and bias.dtype != x.dtype:
             bias = bias.to(x.dtype)
-        return linear_of_tensors(x, self._buffers, bias, self._layout)
+        return linear_of_tensors(x, self._buffers, bias, self._layout, self.activations)
 
     def problems(self, dtype: torch.dtype | str) -> list[Problem]:
         """What a call with one row of this 16-bit type poses, with its variants."""
         reordered = self._buffers["order"] is not None
-        return [linear_problem(read_layout(self._layout), 1, dtype, self.bias is not None, reordered)]
+        return [linear_problem(read_layout(self._layout), 1, dtype, self.bias is not None, reordered, self.activations)]
 
     def extra_repr(self) -> str:
         layout = read_layout(self._layout)
         sizes = f"in_features={layout.k}, out_features={layout.n}, bias={self.bias is not None}"
-        return f"{sizes}, format={layout.format}, group_size={layout.group_size}, zero_point={layout.zero_point}"
+        format = f"format={layout.format}, group_size={layout.group_size}, zero_point={layout.zero_point}"
+        return f"{sizes}, {format}" + (f", activations={self.activations}" if self.activations else "")
 
     def get_extra_state(self) -> Tensor:
         return text_as_tensor(self._layout)
@@ -114,3 +120,10 @@ class Linear(nn.Linear):
         if weight.layout_text != self._layout:  # saved by an older version
             self._adopt(weight, weight.device)
         self._dtype = state.get("_dtype") or self._likely_dtype()
+
+
+def allow_activations(model: nn.Module, activations: str | None) -> None:
+    """Let each `Linear` in `model` round its input. None leaves them as they are."""
+    for module in model.modules():
+        if isinstance(module, Linear):
+            module.activations = activations or module.activations

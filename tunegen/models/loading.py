@@ -10,6 +10,7 @@ from tunegen.checkpoints.skeleton import import_transformers, model_class, read_
 from tunegen.checkpoints.stored import Packed, check_shape
 from tunegen.errors import InvalidValue, TunegenError
 from tunegen.files import StrPath
+from tunegen.ops.w4a8 import check_activations
 from tunegen.problems import OneOf
 from tunegen.weights.weight import usable_device
 
@@ -18,16 +19,23 @@ _REFUSED_OPTIONS = {"config", "quantization_config", "state_dict", "variant", "g
 
 
 def load_model(
-    path: StrPath, device: torch.device | str | int = "cpu", dtype: torch.dtype | str | None = None, **options: Any
+    path: StrPath,
+    device: torch.device | str | int = "cpu",
+    dtype: torch.dtype | str | None = None,
+    *,
+    activations: str | None = None,
+    **options: Any,
 ) -> Any:
     """The model in a folder, or on the Hub, with a `Linear` or `Experts` for each quantized module.
 
     `dtype` is float16 or bfloat16, by default the config's. Modules are repacked one at a time on their device.
+    `activations` is as in `linear`; by default, it is what the model had if tunegen saved it.
     `options` are those of transformers' `from_pretrained`, such as `device_map` and `revision`.
     """
     transformers, device = import_transformers(), usable_device(device)
     from tunegen.models.quantizer import OpenedConfig
 
+    check_activations(activations)
     if refused := options.keys() & _REFUSED_OPTIONS:
         raise InvalidValue(f"load_model takes no {min(refused)}: the checkpoint and its config decide that")
     if (is_mapped := options.get("device_map") is not None) and device.type != "cpu":
@@ -45,7 +53,7 @@ def load_model(
             None,  # transformers knows fewer names and encodings of files than people have
             config=config,
             state_dict=checkpoint.read_all(),
-            quantization_config=OpenedConfig(checkpoint, packed, device),
+            quantization_config=OpenedConfig(checkpoint, packed, device, activations),
             dtype=getattr(torch, dtype),
             output_loading_info=True,
             **{"use_kernels": False, **options, "ignore_mismatched_sizes": True},

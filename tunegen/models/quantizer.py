@@ -21,9 +21,10 @@ from tunegen.errors import InvalidValue
 from tunegen.experts.description import read_description
 from tunegen.experts.module import Experts
 from tunegen.models.conversion import Rounding, rounded_layout
-from tunegen.models.layer import Linear
+from tunegen.models.layer import Linear, allow_activations
 from tunegen.models.repacking import Repacking
 from tunegen.models.replacing import vacate
+from tunegen.ops.w4a8 import check_activations
 
 _ROOM = "room"  # a buffer that stands for a packed module's bytes while transformers shares out the devices
 
@@ -35,6 +36,8 @@ class TunegenConfig(QuantizationConfigMixin):
     `modules_to_not_convert` is transformers' name for `skip`.
     """
 
+    activations: str | None = None  # saved only if it is set, since older versions refuse the key
+
     def __init__(
         self,
         format: str = "int4",
@@ -42,22 +45,27 @@ class TunegenConfig(QuantizationConfigMixin):
         zero_point: bool = False,
         *,
         skip: Sequence[str] | None = None,
+        activations: str | None = None,
         modules_to_not_convert: Sequence[str] | None = None,
         **unknown: Any,
     ) -> None:
         if names := unknown.keys() - {"quant_method"}:
             raise InvalidValue(f"TunegenConfig has no option {min(names)!r}; if a newer tunegen saved it, upgrade")
+        check_activations(activations)
         layout = rounded_layout(format, group_size, zero_point)
         self.quant_method: Any = OWN_METHOD
         self.format, self.group_size, self.zero_point = layout.format, layout.group_size, layout.zero_point
         self.skip = read_skip(skip) + read_skip(modules_to_not_convert)
+        if activations:
+            self.activations = activations
 
 
 class OpenedConfig(TunegenConfig):
     """How `load_model` hands the quantizer a checkpoint that it has opened, and the device for the packed modules."""
 
-    def __init__(self, checkpoint: Checkpoint, packed: Packed, device: torch.device) -> None:
-        super().__init__()
+    def __init__(self, checkpoint: Checkpoint, packed: Packed, device: torch.device, activations: str | None) -> None:
+        saved = checkpoint.stated_quantization.values if checkpoint.is_own else {}
+        super().__init__(activations=activations or saved.get("activations"))
         self.opened = checkpoint, packed, device
 
 
@@ -126,13 +134,14 @@ class TunegenQuantizer(HfQuantizer):
                 delattr(model.get_submodule(name), _ROOM)
                 self._repacking.install(name, self._device_of(name))
                 self._offload_if_asked(model, name)
-            config = config if self._is_saved else _describing(model)
+            config = config if self._is_saved else _describing(model, config.activations)
         elif self._rounder:
             if self._rounder.error:
                 raise self._rounder.error
             for name in self._rounder.rounding.places:
                 self._rounder.rounding.install(name)
                 self._offload_if_asked(model, name)
+        allow_activations(model, config.activations)
         model.is_quantized = False  # or transformers would refuse half() and float(), which packed modules allow
         make_savable(model, config)
         return model
@@ -207,11 +216,11 @@ def make_savable(model: nn.Module, config: TunegenConfig) -> None:
                 vars(module).update(hf_quantizer=TunegenQuantizer(config), _weight_conversions=[])
 
 
-def _describing(model: nn.Module) -> TunegenConfig:
+def _describing(model: nn.Module, activations: str | None) -> TunegenConfig:
     """Each module saves its own layout, so this only tells a reader the most common one."""
     layouts: list[Any] = [module.weight.layout for module in model.modules() if isinstance(module, Linear)]
     layouts += [
         read_description(module.layout_text).layout for module in model.modules() if isinstance(module, Experts)
     ]
     options = Counter((layout.format, layout.group_size, layout.zero_point) for layout in layouts)
-    return TunegenConfig(*max(options, key=options.__getitem__, default=()))
+    return TunegenConfig(*max(options, key=options.__getitem__, default=()), activations=activations)

@@ -12,11 +12,12 @@ from tunegen.ops.mm import Mm
 from tunegen.ops.moe import Moe
 from tunegen.ops.neighbours import RmsNorm, SiluMul
 from tunegen.ops.nvfp4_gemv import Nvfp4Gemv
+from tunegen.ops.w4a8 import W4A8
 from tunegen.ops.w4a16 import W4A16
 from tunegen.ops.w8a16 import W8A16
 from tunegen.problems import Op
 
-OPS: dict[str, Op] = {op.name: op for op in (W4A16(), W8A16(), Nvfp4Gemv(), Mm(), Moe(), RmsNorm(), SiluMul())}
+OPS: dict[str, Op] = {op.name: op for op in (W4A16(), W8A16(), W4A8(), Nvfp4Gemv(), Mm(), Moe(), RmsNorm(), SiluMul())}
 BUILT_IN = dict(OPS)
 """A user's folder may have taken one of these names in `OPS`, before a release did."""
 
@@ -48,7 +49,9 @@ def built_in(name: str) -> str:
 
 
 def families_of(op: Op) -> dict[str, Family]:
-    return {name: family for name, family in families().items() if family.space.op == op.name}
+    """Its own, and those of any op that stands in for it."""
+    names = (op.name, op.stand_in and op.stand_in.name)
+    return {name: family for name, family in families().items() if family.space.op in names}
 
 
 def get_family(op: Op, name: str) -> Family:

@@ -57,14 +57,14 @@ class W4A16(Op):
         return plain | random_weight(_layout(p), p.reordered, generator).tensors
 
     def reference(self, p: Problem, inputs: Mapping[str, Tensor]) -> Tensor:
-        product = inputs["x"].double() @ _dense(p, inputs).double().T
+        product = inputs["x"].double() @ dense_weight(p, inputs).double().T
         return product + inputs["bias"].double() if p.bias else product
 
     def tolerance(self, p: Problem, inputs: Mapping[str, Tensor], expected: Tensor) -> Tensor:
         """Weights and results are rounded to 16 bits. The weights' errors add up like a random walk."""
         import torch
 
-        walk = (inputs["x"].float().square() @ _dense(p, inputs).square().T).sqrt()
+        walk = (inputs["x"].float().square() @ dense_weight(p, inputs).square().T).sqrt()
         limits = torch.finfo(inputs["x"].dtype)
         return limits.eps * (expected.abs() + 2 * walk + limits.smallest_normal)
 
@@ -73,7 +73,7 @@ def _layout(p: Problem) -> formats.Layout:
     return formats.Layout(p.n, p.k, p.format, p.group_size, p.zero_point, p.scale_type)
 
 
-def _dense(p: Problem, inputs: Mapping[str, Tensor]) -> Tensor:
+def dense_weight(p: Problem, inputs: Mapping[str, Tensor]) -> Tensor:
     from tunegen.weights.weight import Weight
 
     return Weight(_layout(p), *(inputs[name] for name in _layout(p).tensors(p.reordered))).dequantize()

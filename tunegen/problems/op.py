@@ -61,6 +61,8 @@ class Op:
     """Numbers that a caller gives beside the tensors. The methods below find them among the `inputs`."""
     repeatable: ClassVar[bool] = True
     """Whether a kernel must give the same bits twice, which one with float atomics cannot."""
+    stand_in: ClassVar[Op | None] = None
+    """A more exact op with the same tensors and some of these fields. Its families compete, and its results pass."""
 
     def tensors(self, p: Problem) -> dict[str, Spec]:
         """Each tensor that a kernel may take, by name."""
@@ -187,6 +189,13 @@ class Problem:
     def allows_no_rows(self) -> bool:
         """Whether a call may have `m` = 0, because there is then nothing to write."""
         return bool(self.op.buckets) and not any(spec.nbytes for spec in self.with_rows(0).output_specs.values())
+
+    @property
+    def stand_in(self) -> Problem | None:
+        """The same problem as the op's stand-in has it."""
+        if (op := self.op.stand_in) is None:
+            return None
+        return op.problem(**{name: getattr(self, name) for name in (*op.fields, *op.variants)})
 
     def without_variants(self) -> Problem:
         return self.op.problem(**self.fields)

@@ -10,6 +10,8 @@ from torch.compiler import is_dynamo_compiling
 
 from tunegen.errors import InvalidValue
 from tunegen.ops import built_in, get_op
+from tunegen.ops.rounded_rows import round_rows
+from tunegen.ops.w4a8 import can_round, check_activations
 from tunegen.problems import Problem
 from tunegen.runtime.binding import ALIGNMENT, Bound, aligned, describe
 from tunegen.runtime.serving import CALLS, remember, served, signature_of
@@ -17,15 +19,23 @@ from tunegen.weights.formats import Layout
 from tunegen.weights.weight import Weight, read_layout
 
 
-def linear(x: Tensor, w: Weight, bias: Tensor | None = None) -> Tensor:
-    """`x @ w.T + bias`, for `x` [..., K] in float16 or bfloat16. It works under torch.compile and in CUDA graphs."""
+def linear(x: Tensor, w: Weight, bias: Tensor | None = None, activations: str | None = None) -> Tensor:
+    """`x @ w.T + bias`, for `x` [..., K] in float16 or bfloat16. It works under torch.compile and in CUDA graphs.
+
+    With `activations` "fp8" or "int8", `x` may be rounded to that, with a scale for each row, where that is faster.
+    """
     if not isinstance(w, Weight):
         raise InvalidValue(f"w must be a Weight, from quantize or load_weight, not {describe(w)}")
-    return linear_of_tensors(x, w.tensors, bias, w.layout_text)
+    if activations is not None:
+        check_activations(activations)
+    return linear_of_tensors(x, w.tensors, bias, w.layout_text, activations)
 
 
-def linear_of_tensors(x: Tensor, packed: Mapping[str, Any], bias: Tensor | None, layout: str) -> Tensor:
+def linear_of_tensors(
+    x: Tensor, packed: Mapping[str, Any], bias: Tensor | None, layout: str, activations: str | None = None
+) -> Tensor:
     """`linear` for a module, whose buffers anyone may replace between two calls."""
+    codes, groups, row_scales, order = packed["codes"], packed["groups"], packed["row_scales"], packed.get("order")
     # The dispatcher costs as much as a launch, so only calls that are traced or differentiated go through it.
     if (
         is_dynamo_compiling()
@@ -34,28 +44,41 @@ def linear_of_tensors(x: Tensor, packed: Mapping[str, Any], bias: Tensor | None,
         or ((x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled())
     ):
         _check_types(x, bias)
-        return _LINEAR(x, bias, layout, packed["codes"], packed["groups"], packed["row_scales"], packed.get("order"))
-    return _compute(x, bias, layout, packed["codes"], packed["groups"], packed["row_scales"], packed.get("order"))
+        return _LINEAR(x, bias, layout, codes, groups, row_scales, order, activations)
+    return _compute(x, bias, layout, codes, groups, row_scales, order, activations)
 
 
-def linear_problem(layout: Layout, m: int, dtype: Any, bias: bool = False, reordered: bool = False) -> Problem:
-    """The problem that a call with `m` rows poses."""
-    op = get_op(built_in(layout.kind.op))
-    return op.problem(m=m, dtype=dtype, bias=bias, reordered=reordered, **dataclasses.asdict(layout))
+def linear_problem(
+    layout: Layout, m: int, dtype: Any, bias: bool = False, reordered: bool = False, activations: str | None = None
+) -> Problem:
+    """The problem that a call with `m` rows poses. Where no kernel could round x, that is the 16-bit one."""
+    fields = {"m": m, "dtype": dtype, "bias": bias, "reordered": reordered, **dataclasses.asdict(layout)}
+    if activations is not None and can_round(layout):
+        return get_op(built_in("w4a8")).problem(**fields, activations=activations)
+    return get_op(built_in(layout.kind.op)).problem(**fields)
 
 
 def _compute(
-    x: Tensor, bias: Tensor | None, layout: str, codes: Tensor, groups: Tensor, row_scales: Tensor, order: Tensor | None
+    x: Tensor,
+    bias: Tensor | None,
+    layout: str,
+    codes: Tensor,
+    groups: Tensor,
+    row_scales: Tensor,
+    order: Tensor | None,
+    activations: str | None = None,
 ) -> Tensor:
     """Every call takes this way, and each line of it shows in the host's time."""
     bias_kind = None if bias is None else (bias.shape, bias.dtype, bias.get_device())
-    key = (x.shape, x.dtype, x.get_device(), bias_kind, layout, codes.get_device(), row_scales.dtype, order is None)
+    devices = (x.get_device(), codes.get_device())
+    key = (x.shape, x.dtype, devices, bias_kind, layout, row_scales.dtype, order is None, activations)
     if (bound := CALLS.get(key)) is None:
         w = Weight(read_layout(layout), codes, groups, row_scales, order)
         _check_operands(x, bias, layout, w.device)
+        check_activations(activations)
         if not x.is_cuda or not x.numel():
-            return _by_torch(x, w, bias)
-        remember(key, bound := _bind(x, w, bias))
+            return _by_torch(x, w, bias, activations)
+        remember(key, bound := _bind(x, w, bias, activations))
     address = x.data_ptr()
     if address % ALIGNMENT or not x.is_contiguous():
         x = aligned(x)
@@ -69,17 +92,20 @@ def _compute(
     return bound.unchecked(addresses)
 
 
-def _bind(x: Tensor, w: Weight, bias: Tensor | None) -> Bound:
-    problem = linear_problem(w.layout, x.numel() // w.layout.k, x.dtype, bias is not None, "order" in w.tensors)
+def _bind(x: Tensor, w: Weight, bias: Tensor | None, activations: str | None) -> Bound:
+    m = x.numel() // w.layout.k
+    problem = linear_problem(w.layout, m, x.dtype, bias is not None, "order" in w.tensors, activations)
     signature = signature_of(problem)._replace(outputs={"y": ((*x.shape[:-1], w.layout.n), x.dtype)})
     return Bound(signature, served(problem, x.get_device()), problem.m)
 
 
-def _by_torch(x: Tensor, w: Weight, bias: Tensor | None) -> Tensor:
+def _by_torch(x: Tensor, w: Weight, bias: Tensor | None, activations: str | None) -> Tensor:
+    """It rounds x at any M, so that it shows the most that rounding can cost."""
     if not x.numel():
         return x.new_empty((*x.shape[:-1], w.layout.n))
+    rows = torch.mul(*round_rows(x, activations)) if activations and can_round(w.layout) else x.float()
     with torch.autocast("cpu", enabled=False):
-        y = torch.nn.functional.linear(x.float(), w.dequantize(), None if bias is None else bias.float())
+        y = torch.nn.functional.linear(rows, w.dequantize(), None if bias is None else bias.float())
     return y.to(x.dtype).contiguous()
 
 
@@ -101,7 +127,7 @@ def _check_operands(x: Tensor, bias: Tensor | None, layout: str, device: torch.d
             raise InvalidValue(f"x is on {x.device} but {name} is on {other}; move one with .to()")
 
 
-def _fake_linear(x: Tensor, bias: Tensor | None, layout: str, codes: Tensor, *others: Tensor | None) -> Tensor:
+def _fake_linear(x: Tensor, bias: Tensor | None, layout: str, codes: Tensor, *others: object) -> Tensor:
     _check_operands(x, bias, layout, codes.device)
     return x.new_empty((*x.shape[:-1], read_layout(layout).n))
 
@@ -115,24 +141,24 @@ def _fake_dequantize(layout: str, codes: Tensor, *others: Tensor | None) -> Tens
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, _, ctx.layout, *packed = inputs
+    _, _, ctx.layout, *packed, _ = inputs
     ctx.save_for_backward(*packed)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    """Correct, not fast: it goes through the dense weight. The packed tensors have no gradient."""
+    """Correct, not fast: it goes through the dense weight. The packed tensors and any rounding have no gradient."""
     x_grad = bias_grad = None
     if ctx.needs_input_grad[0]:
         x_grad = (grad.float() @ torch.ops.tunegen.dequantize(ctx.layout, *ctx.saved_tensors)).to(grad.dtype)
     if ctx.needs_input_grad[1]:
         bias_grad = grad.reshape(-1, grad.shape[-1]).sum(0)
-    return x_grad, bias_grad, None, None, None, None, None
+    return x_grad, bias_grad, None, None, None, None, None, None
 
 
 # M is bucketed inside the op, so a compiled graph holds no choice of kernel.
 _WEIGHT = "str layout, Tensor codes, Tensor groups, Tensor row_scales, Tensor? order"
 _library = torch.library.Library("tunegen", "FRAGMENT")
-_library.define(f"linear(Tensor x, Tensor? bias, {_WEIGHT}) -> Tensor")
+_library.define(f"linear(Tensor x, Tensor? bias, {_WEIGHT}, str? activations=None) -> Tensor")
 _library.define(f"dequantize({_WEIGHT}) -> Tensor")
 _library.impl("linear", _compute, "CompositeExplicitAutograd")
 _library.impl("dequantize", _dequantize, "CompositeExplicitAutograd")

@@ -51,7 +51,7 @@ class ServedLinear(QuantizeMethodBase):
         if form.added_columns:
             x = nn.functional.pad(x, (0, form.added_columns))
         packed = {name: getattr(layer, _PARAMETERS[name]) for name in form.tensors}
-        return linear_of_tensors(x, packed, bias, form.layout)
+        return linear_of_tensors(x, packed, bias, form.layout, form.activations)
 
     def process_weights_after_loading(self, layer: nn.Module) -> None:
         """Only a reload comes here. vLLM then copies the new tensors to the addresses that its graphs hold."""
@@ -62,7 +62,7 @@ class ServedLinear(QuantizeMethodBase):
         """A layer with a bias may be called without it: only one rank adds it, or the model does."""
         layout, reordered = read_layout(self.form.layout), "order" in self.form.tensors
         biases = {False, getattr(layer, "bias", None) is not None}
-        return [linear_problem(layout, 1, dtype, bias, reordered) for bias in biases]
+        return [linear_problem(layout, 1, dtype, bias, reordered, self.form.activations) for bias in biases]
 
 
 def _repack(layer: nn.Module, method: Any, activations: str | None, before: LinearForm | None = None) -> LinearForm:

@@ -14,10 +14,12 @@ from tunegen.problems import Problem
 def default_config(problem: Problem, gpu: Gpu, template: str | None = None) -> tuple[Family, Config]:
     """The nearest preset or default that suits the problem; else that is legal; else the closest legal config.
 
-    `template` holds it to one family.
+    `template` holds it to one family. Where nothing of its own suits a problem, its stand-in's default is taken.
     """
     problem = problem.bucketed()
-    families = families_of(problem.op).values() if template is None else [get_family(problem.op, template)]
+    stand_in = problem.stand_in if template is None else None
+    families = [*families_of(problem.op).values()] if template is None else [get_family(problem.op, template)]
+    families = [family for family in families if not stand_in or family.space.op == problem.op.name]
     presets = [(preset, family) for family in families for preset in family.space.presets]
     presets.sort(key=lambda pair: problem.distance(pair[0].near))
     choices = [(family, preset.config) for preset, family in presets]
@@ -26,6 +28,8 @@ def default_config(problem: Problem, gpu: Gpu, template: str | None = None) -> t
         for family, config in choices:
             if accepts(family, problem, gpu, config):
                 return family, config
+        if stand_in:
+            return default_config(stand_in, gpu)
     for family in families:
         if legal := family.candidates(problem, gpu, promising=False):
             return family, _closest(family, problem, gpu, legal)

@@ -35,7 +35,11 @@ def choose(problem: Problem, gpu: Gpu, sources: Sources) -> Choice:
     for winner in sources.rows_of([row_key(problem.op.name, problem.fields, gpu)]):
         if (config := _legal_config(winner, problem, gpu)) is not None:
             return Choice(winner.template, config, winner.time_us, "exact" if is_known_fresh(winner) else "stale")
-    return _guess(problem, gpu, sources)
+    guess = _guess(problem, gpu, sources)
+    if (stand_in := problem.stand_in) and guess.template in families_of(stand_in.op):  # its own rows know better
+        template, config, _, match = choose(stand_in, gpu, sources)
+        return Choice(template, config, None, "default" if match == "default" else "nearest")
+    return guess
 
 
 def _guess(problem: Problem, gpu: Gpu, sources: Sources) -> Choice:

@@ -14,7 +14,7 @@ import msgspec
 from tunegen.errors import InvalidValue
 from tunegen.kernels.gpus import current_name
 from tunegen.kernels.space import Config
-from tunegen.ops import OPS, families
+from tunegen.ops import OPS, families_of
 from tunegen.problems import Value
 from tunegen.winners.tables import Key, canonical
 from tunegen.winners.winner import Winner
@@ -42,8 +42,8 @@ def upgraded_fields(op_name: str, fields: Fields) -> Fields:
 
 
 def upgraded_config(op_name: str, template: str, config: Config) -> Config:
-    family = families().get(template)
-    return family.space.upgraded(config) if family and family.space.op == op_name else config
+    family = families_of(OPS[op_name]).get(template) if op_name in OPS else None
+    return family.space.upgraded(config) if family else config
 
 
 def upgraded_key(stored: Key) -> tuple[Key, Fields]:

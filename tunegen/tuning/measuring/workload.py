@@ -13,7 +13,7 @@ from tunegen.kernels.driver import device_gpu
 from tunegen.kernels.launch import ROWS
 from tunegen.problems import Problem
 from tunegen.runtime.serving import load
-from tunegen.tuning.measuring import Failure
+from tunegen.tuning.measuring import Failure, Status
 from tunegen.tuning.measuring.checking import Expected, Guarded, check
 from tunegen.tuning.measuring.timing import Call, copies
 from tunegen.winners.defaults import default_config
@@ -22,6 +22,7 @@ Launches = Callable[..., object]
 """A `Launcher`: it takes `m`, the addresses of the problem's tensors, and its scalars."""
 
 Inputs = Mapping[str, Any]
+Results = dict[str, Expected]
 
 
 class Workload:
@@ -45,14 +46,14 @@ class Workload:
 
     def check(self, launcher: Launches) -> None:
         """Raises `Failure`, with a status and a reason."""
-        check(self.call(launcher), self._outputs, self._expected, self.problem.op.repeatable)
+        self._check(self.call(launcher), self._expected)
 
     def check_all(self, launcher: Launches) -> None:
         """As `check`, and then on the op's other inputs too."""
         self.check(launcher)
         for number, (inputs, expected) in enumerate(self._other_cases, 1):
             try:
-                check(self._bind(launcher, inputs), self._outputs, expected, self.problem.op.repeatable)
+                self._check(self._bind(launcher, inputs), expected)
             except Failure as failure:
                 raise Failure(failure.status, f"with set {number} of the op's other inputs, {failure}") from None
 
@@ -62,7 +63,7 @@ class Workload:
 
         def right(*arguments: object) -> None:
             for name, output in self._outputs.items():
-                output.tensor.copy_(self._expected[name].values)
+                output.tensor.copy_(self._expected[0][name].values)
 
         for launcher in (right, lambda *arguments: None):  # between them, they load the kernels that a check uses
             with suppress(Failure):
@@ -76,11 +77,11 @@ class Workload:
         return [self._bind(launcher, self.inputs, copy) for copy in self._cold_copies]
 
     @functools.cached_property
-    def _expected(self) -> dict[str, Expected]:
+    def _expected(self) -> list[Results]:
         return self._expect(self.inputs)
 
     @functools.cached_property
-    def _other_cases(self) -> list[tuple[Inputs, dict[str, Expected]]]:
+    def _other_cases(self) -> list[tuple[Inputs, list[Results]]]:
         changes = self.problem.op.other_inputs(self.problem, self.inputs, self._generator)
         every = [self.inputs | self._guarded(change) for change in changes]
         self._synchronize()
@@ -107,8 +108,23 @@ class Workload:
             for name, value in inputs.items()
         }
 
-    def _expect(self, inputs: Inputs) -> dict[str, Expected]:
-        problem, op = self.problem, self.problem.op
+    def _check(self, run: Call, expected: list[Results]) -> None:
+        """The outputs must be, as a whole, one of the expected results."""
+        try:
+            check(run, self._outputs, expected[0], self.problem.op.repeatable)
+        except Failure as failure:
+            if failure.status != Status.WRONG or len(expected) == 1:
+                raise
+            try:
+                self._check(run, expected[1:])
+            except Failure as other:
+                raise Failure(other.status, f"{failure}; and as {self.problem.stand_in}, {other}") from None
+
+    def _expect(self, inputs: Inputs) -> list[Results]:
+        return [self._results_of(problem, inputs) for problem in (self.problem, self.problem.stand_in) if problem]
+
+    def _results_of(self, problem: Problem, inputs: Inputs) -> Results:
+        op = problem.op
         reference = op.reference(problem, inputs) if op.has_reference else self._by_default_config(inputs)
         values, tolerances = map(problem.by_output, (reference, op.tolerance(problem, inputs, reference)))
         expected = {}

@@ -1,0 +1,2 @@
+{% set bits = 4 %}
+{% include "ops/parts/packing.hpp" %}
