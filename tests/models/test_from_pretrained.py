@@ -145,3 +145,23 @@ def test_experts_that_are_a_list_of_ordinary_modules_stay_so(tmp_path):
     again, x = OwnModel.from_pretrained(tmp_path), torch.ones(1, 128).half()
     assert named(again, Linear) == named(model, Linear) > {"experts.0.up_proj"}
     assert all(theirs(x).equal(ours(x)) for theirs, ours in zip(again.experts, model.experts, strict=True))
+
+
+def test_activations_reach_every_layer_and_are_saved_with_the_model(dense, tmp_path):
+    def activations_of(model):
+        return {module.activations for module in model.modules() if isinstance(module, Linear)}
+
+    plain = from_pretrained(tmp_path / "dense", quantization_config=tunegen.TunegenConfig())
+    model = from_pretrained(tmp_path / "dense", quantization_config=tunegen.TunegenConfig(activations="fp8"))
+    assert (activations_of(plain), activations_of(model)) == ({None}, {"fp8"})
+    assert not logits(model).equal(logits(plain))
+    assert logits(model).equal(logits(tunegen.quantize_model(dense, activations="fp8")))
+
+    dense.save_pretrained(tmp_path / "asked")
+    plain.save_pretrained(tmp_path / "plain")
+    assert "activations" not in json.loads((tmp_path / "plain/config.json").read_text())["quantization_config"]
+    assert activations_of(from_pretrained(tmp_path / "asked")) == {"fp8"}
+    assert activations_of(tunegen.load_model(tmp_path / "asked")) == {"fp8"}
+    assert activations_of(tunegen.load_model(tmp_path / "asked", activations="int8")) == {"int8"}
+    assert activations_of(tunegen.load_model(tmp_path / "plain")) == {None}
+    assert activations_of(tunegen.load_model(tmp_path / "plain", activations="int8")) == {"int8"}

@@ -62,8 +62,8 @@ def test_a_bad_field_is_named(given, named):
 
 
 def test_an_unknown_op_and_a_ragged_gemv_are_named():
-    with pytest.raises(InvalidValue, match=r"'w4a8'.*w4a16"):
-        get_op("w4a8")
+    with pytest.raises(InvalidValue, match=r"'w4a4'.*w4a16"):
+        get_op("w4a4")
     with pytest.raises(InvalidValue, match="multiple of 32, not 48"):
         GEMV.problem(m=1, k=48)
 

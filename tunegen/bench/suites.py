@@ -18,6 +18,11 @@ def _layers(*batches: int) -> Suite:
     return Suite("w4a16", [{"m": m, "n": n, "k": k, "group_size": group} for n, k, group in layers for m in batches])
 
 
+def _rounding() -> Suite:
+    """The layers whose groups are wide enough for x to be rounded."""
+    return Suite("w4a8", [case for case in _layers(256, 2048).cases if case["group_size"] == 128])
+
+
 def _experts() -> Suite:
     """Those of Qwen3-30B-A3B, Qwen3.6-35B-A3B, Mixtral-8x7B and gpt-oss-20b."""
     sizes = [(128, 8, 2048, 768), (256, 8, 2048, 512), (8, 2, 4096, 14336), (32, 4, 2880, 2880)]
@@ -35,6 +40,7 @@ SUITES = {
     "decode": _layers(1, 16),
     "batch": _layers(64, 256),
     "prefill": _layers(2048),
+    "w4a8": _rounding(),
     "experts": _experts(),
     "gemv": Suite("nvfp4_gemv", [{"m": m, "k": k, "l": l} for m, k, l in _GEMV_SHAPES]),
     "mm": Suite("mm", [{"m": s, "n": s, "k": s, "format": format} for format in _MM_FORMATS for s in _MM_SIZES]),
@@ -58,6 +64,6 @@ def problems_of(name: str, /, **options: Any) -> list[Problem]:
     suite = get_suite(name)
     op = get_op(suite.op)
     given = {field: value for field, value in options.items() if value is not None}
-    if op.name == "w4a16" and op.fields["format"].read("format", given.get("format", "int4")) != "int4":
+    if op.name in ("w4a16", "w4a8") and op.fields["format"].read("format", given.get("format", "int4")) != "int4":
         given.setdefault("group_size", None)  # an fp4 format has a group size of its own
     return list(dict.fromkeys(op.problem(**case | given) for case in suite.cases))

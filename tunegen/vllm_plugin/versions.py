@@ -18,6 +18,15 @@ def is_act_order(layer: nn.Module, method: Any) -> bool:
     return bool(by_flag) or stated("actorder", layer, method) in ("group", "dynamic")
 
 
+def declared_activations(layer: nn.Module) -> str | None:
+    """The 8-bit type of x that the checkpoint was made for, as compressed-tensors' scheme for this layer shows it."""
+    scheme = getattr(layer, "scheme", None)
+    if type(scheme).__name__ == "CompressedTensorsW4A8Fp8":
+        return "fp8"
+    inputs = getattr(scheme, "input_quant", None)
+    return None if inputs is None or inputs.num_bits != 8 else "fp8" if inputs.type == "float" else "int8"
+
+
 def columns_of(layer: nn.Module) -> int:
     """This rank's K. Replicated layers and the head have no partition in 0.26."""
     names = ("input_size_per_partition", "input_size", "embedding_dim")

@@ -20,6 +20,8 @@ def peers_of(p: Problem, routing: Routing = "even") -> dict[str, Peer]:
         return {**by_humming, **others, DENSE: dense.linear}
     if p.op.name == "w8a16":
         return {**by_humming, DENSE: dense.linear}
+    if p.op.name == "w4a8":
+        return {**by_humming, "cutlass_w4a8": vllm.cutlass_w4a8, "_scaled_mm": dense.fp8_linear, DENSE: dense.linear}
     if p.op.name == "moe":
         return {
             "humming": partial(humming.experts, routing=routing),

@@ -16,6 +16,14 @@ def linear(p: Problem) -> list[Call]:
     return [partial(torch.nn.functional.linear, x, normal(p, p.n, p.k)) for _ in range(copies(2 * p.n * p.k))]
 
 
+def fp8_linear(p: Problem) -> list[Call]:
+    """Dense fp8 with a scale for each row of either operand. x is rounded beforehand, which is not timed."""
+    require(p.activations == "fp8", "it is timed beside fp8 activations only")
+    x, scales = normal(p, p.m, p.k).to(torch.float8_e4m3fn), (torch.ones(p.m, 1).cuda(), torch.ones(1, p.n).cuda())
+    weights = (normal(p, p.n, p.k).to(x.dtype).T for _ in range(copies(p.n * p.k)))
+    return [partial(torch._scaled_mm, x, w, *scales, out_dtype=getattr(torch, p.dtype)) for w in weights]
+
+
 def tinygemm(p: Problem) -> list[Call]:
     supported = (p.format, p.dtype) == ("int4", "bfloat16") and p.group_size >= 32 and p.k % p.group_size == 0
     require(supported, "it takes int4 and bfloat16, in whole groups of 32 to 256")

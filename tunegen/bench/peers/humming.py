@@ -62,12 +62,14 @@ def linear(p: Problem, dependent: bool = False) -> list[Call]:
     from humming.tune import get_heuristics_config
 
     _require_launch(dependent)
-    layer = HummingLayer(shape_n=p.n, shape_k=p.k, weight_config=_schema(p), torch_dtype=getattr(torch, p.dtype)).cuda()
+    inputs = {**_FORMATS[p.activations], "group_size": 0} if "activations" in p.fields else None
+    layer = HummingLayer(p.n, p.k, _schema(p), inputs, torch_dtype=getattr(torch, p.dtype)).cuda()
     layer.load_from_unquantized(normal(p, p.n, p.k))
     layer.transform()
     rule = next(rule for low, high, rule in get_heuristics_config(layer.humming_config) if low < p.m <= high)
     x = normal(p, p.m, p.k)
-    return [functools.partial(twin(layer), x, tuning_config=_only(rule, dependent)) for _ in each_copy(p)]
+    options = {"tuning_config": _only(rule, dependent), **({"use_pdl": dependent} if inputs else {})}
+    return [functools.partial(twin(layer), x, **options) for _ in each_copy(p)]
 
 
 def experts(p: Problem, routing: Routing, dependent: bool = False, grouped: bool = False) -> list[Call]:

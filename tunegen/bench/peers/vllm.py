@@ -26,6 +26,12 @@ def machete(p: Problem) -> list[Call]:
     return _int4(p, "MacheteLinearKernel")
 
 
+def cutlass_w4a8(p: Problem) -> list[Call]:
+    """It rounds the weights' scales to fp8 too."""
+    require((p.format, p.activations) == ("int4", "fp8"), "it takes only int4 weights and fp8 activations")
+    return _int4(p, "CutlassW4A8LinearKernel")
+
+
 def _groups(p: Problem, k: int) -> int:
     require(p.group_size < 0 or k % p.group_size == 0, "it takes only whole groups")
     return 1 if p.group_size < 0 else k // p.group_size
@@ -44,6 +50,9 @@ def _int4(p: Problem, name: str) -> list[Call]:
     config = linear.MPLinearLayerConfig(
         *shapes, codes, getattr(torch, p.dtype), p.group_size, p.zero_point, **act_order
     )
+    if "activations" in p.fields:
+        types = {"weight_type": scalar_types.int4, "act_type": torch.float8_e4m3fn, "out_type": config.act_type}
+        config = dataclasses.replace(config, **types)
     require(*kind.can_implement(config))
     x, axes = normal(p, p.m, p.k), {"input_dim": 1, "output_dim": 0, "weight_loader": None}
 
