@@ -1,5 +1,7 @@
 """`activations=`: what rounding x may and may not do, on the CPU and in each family that rounds."""
 
+import math
+
 import pytest
 import torch
 from support.gpu import crown
@@ -117,7 +119,8 @@ def test_an_outlier_stays_in_its_own_row(product, activations, outlier):
     x[0, 77] = outlier
     after = product(x, w)
     assert torch.equal(after[1:], before[1:])
-    assert after[0].isfinite().all() if outlier == 60000 else after[0].isnan().all()
+    assert after[0].isfinite().eq(outlier == 60000).all()  # an infinity gives infinities or NaN, as in 16 bits
+    assert after[0].isnan().all() or not math.isnan(outlier)
 
 
 def test_negative_and_far_apart_scales_are_kept_as_they_are(product, activations):
