@@ -10,7 +10,6 @@ import torch
 import vllm
 
 import tunegen.bench.random_weights  # noqa: F401 (it registers a loader, also in any process that vLLM spawns)
-from tunegen.bench.inspection import inspect_model
 
 SHORT = 8  # tokens. The decode rate is taken from there on, once every prompt has been read.
 
@@ -18,9 +17,9 @@ SHORT = 8  # tokens. The decode rate is taken from there on, once every prompt h
 def main() -> None:
     answers = os.fdopen(int(sys.argv[1]), "w", buffering=1)
     started = time.perf_counter()
-    llm = vllm.LLM(**json.loads(sys.stdin.readline()))
-    ready = {"vllm": vllm.__version__, "startup_s": time.perf_counter() - started} | llm.apply_model(inspect_model)[0]
-    print(json.dumps(ready), file=answers)
+    llm = vllm.LLM(**json.loads(sys.stdin.readline()), worker_extension_cls="tunegen.bench.inspection.Inspection")
+    ready = {"vllm": vllm.__version__, "startup_s": time.perf_counter() - started}
+    print(json.dumps(ready | llm.collective_rpc("inspect_model")[0]), file=answers)
     for line in sys.stdin:
         print(json.dumps(_measure(llm, **json.loads(line))), file=answers)
     os._exit(0)  # vLLM's own shutdown is slow

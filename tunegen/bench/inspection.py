@@ -3,12 +3,16 @@
 from typing import Any
 
 
-def inspect_model(model: Any) -> dict[str, Any]:
-    storages = (tensor.untyped_storage() for tensor in (*model.parameters(), *model.buffers()))
-    return {
-        "kernels": sorted(set(filter(None, map(_kernel_of, model.modules())))),
-        "weight_bytes": sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values()),
-    }
+class Inspection:
+    """vLLM mixes this into its workers. A method is called by name, whereas a function would have to be pickled."""
+
+    def inspect_model(self: Any) -> dict[str, Any]:
+        model = self.get_model()
+        storages = (tensor.untyped_storage() for tensor in (*model.parameters(), *model.buffers()))
+        return {
+            "kernels": sorted(set(filter(None, map(_kernel_of, model.modules())))),
+            "weight_bytes": sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values()),
+        }
 
 
 def _kernel_of(layer: Any) -> str | None:

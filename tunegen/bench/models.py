@@ -18,7 +18,7 @@ from tunegen.bench.setups import DECODE_STEPS, PROMPT_TOKENS, Setup
 
 ROUNDS = 3
 _ENVIRONMENT = {
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "1",  # as in a server. In one process, the host holds back a fast model.
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
