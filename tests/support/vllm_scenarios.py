@@ -52,6 +52,13 @@ def ours(model):
     return sorted(name for name, kind in kinds.items() if kind.__module__.startswith("tunegen."))
 
 
+def activations(model):
+    """Those of the served layers' problems."""
+    layers = [model.get_submodule(name) for name in ours(model) if name.endswith("_proj")]
+    problems = [problem for layer in layers for problem in layer.quant_method.problems(layer, torch.float16)]
+    return {problem.fields.get("activations") for problem in problems}
+
+
 def addresses(model):
     return {name: tensor.data_ptr() for name, tensor in model.named_parameters()}
 

@@ -58,6 +58,20 @@ def test_a_layer_that_cannot_be_served_keeps_vllms_kernel_and_one_line_says_why(
     assert_close(served.logprobs[0], model.expected())
 
 
+@pytest.mark.parametrize(("declared", "asked"), [(None, "fp8"), ("int8", None)])
+def test_activations_are_rounded_if_the_user_or_the_checkpoint_says_so(declared, asked, in_vllm, tmp_path):
+    def declare(config, tensors):
+        inputs = {"num_bits": 8, "type": "int", "strategy": "token", "dynamic": True, "symmetric": True}
+        for group in config["quantization_config"]["config_groups"].values():
+            group["input_activations"] = declared and inputs
+
+    model = tiny_llama(tmp_path, "compressed", edit=declare)
+    served = in_vllm("serve", model.folder, ask=["activations"], additional_config={"tunegen": {"activations": asked}})
+    assert served.activations == [{declared or asked}]
+    errors = (torch.as_tensor(served.logprobs[0]) - model.expected()).abs()
+    assert 0.001 < errors.mean() < 0.05
+
+
 def test_a_misspelt_option_is_refused(in_vllm, tmp_path):
     with pytest.raises(RuntimeError, match=r"fp4.*fp8"):
         in_vllm("serve", tiny_llama(tmp_path, "gptq").folder, additional_config={"tunegen": {"activations": "fp4"}})
