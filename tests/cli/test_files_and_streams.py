@@ -167,7 +167,7 @@ def single_options():
 
 def test_no_command_drops_a_repeated_option_or_takes_an_empty_one(cli):
     options = list(single_options())
-    assert ("lookup", "--gpu") in options
+    assert ("render", "--gpu") in options
     for command, option in options:
         assert "not both '1' and '2'" in cli(command, option, "1", f"{option}=2").err, (command, option)
         assert "it is empty" in cli(command, option, "").err, (command, option)
