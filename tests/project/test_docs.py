@@ -1,4 +1,4 @@
-"""The examples in the docs run, and their links lead somewhere.
+"""The examples in the docs run, their links lead somewhere, and their tables and drawings agree with the code.
 
 A page's `python` blocks, and the `tunegen` commands in its `sh` blocks, run in order as one script. What is marked
 `# needs a GPU` runs where there is one, with a small budget. Elsewhere `tune` makes a dry run, and the rest is parsed.
@@ -14,10 +14,14 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 import typer
 from support.checkpoints import packed_model, write_folder
 
+from tunegen import quantize
 from tunegen.cli import application
+from tunegen.ops import BUILT_IN
+from tunegen.weights.packing import pack_codes
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -122,10 +126,61 @@ def test_a_page_with_nothing_to_run_does_not_pass(tmp_path):
         run_page(page, tmp_path)
 
 
+def prose(page):
+    return BLOCK.sub("", page.read_text(encoding="utf-8"))
+
+
+def anchors(page):
+    """Its headings, as GitHub spells them in an address."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def section(name, heading):
+    text = (ROOT / "docs" / name).read_text(encoding="utf-8")
+    return text.split(f"# {heading}\n")[1].split("\n#")[0]
+
+
+def table_in(text):
+    """The cells of each row below the heading."""
+    return [line.strip("|").split("|") for line in text.splitlines() if line.startswith("|")][2:]
+
+
 @every_page
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!\w+:|#)([^)#]+)", BLOCK.sub("", page.read_text(encoding="utf-8")))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    def leads_somewhere(link):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    assert [link for link in re.findall(r"\]\((?!\w+:)([^)]+)", prose(page)) if not leads_somewhere(link)] == []
+
+
+def test_the_table_of_variables_has_those_that_the_package_reads():
+    sources = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("tunegen/**/*.py"))
+    listed = "".join(names for names, *_ in table_in(section("setup.md", "Environment variables")))
+    assert set(re.findall(r"`(TUNEGEN_\w+)`", listed)) == set(re.findall(r'"(TUNEGEN_\w+)"', sources))
+
+
+def test_the_table_of_buckets_has_every_ops_own():
+    rows = table_in(section("glossary.md", "Buckets"))
+    listed = {op: tuple(map(int, re.findall(r"\d+", tops))) for ops, tops in rows for op in re.findall(r"`(\w+)`", ops)}
+    assert listed == {name: op.buckets for name, op in BUILT_IN.items()}
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_the_drawing_of_a_tile_is_how_codes_are_packed(bits):
+    drawing = section("weights.md", "A 4-bit tile")
+    rows = [list(map(int, re.findall(r"\d+", line))) for line in re.findall(r"^ +rows \d.*", drawing, re.MULTILINE)]
+    columns = list(map(int, re.findall(r"\d+", re.search(r"^ +column +\|.*", drawing, re.MULTILINE)[0])))
+    codes = torch.randint(2**bits, (16, 64), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    drawn = torch.zeros(bits // 4, 32, 16, dtype=torch.uint8)
+    for low, high, *chunks in rows:
+        for chunk, pair in zip(chunks, codes[[low, high]].split(16, 1), strict=True):
+            drawn[:, chunk] = (pair[0] | pair[1] << 4)[columns] if bits == 4 else pair.T.reshape(2, 16)
+    plain = codes[:, ::2] | codes[:, 1::2] << 4 if bits == 4 else codes
+    layout = quantize(torch.ones(16, 64), format=f"int{bits}").layout
+    assert pack_codes(plain.__getitem__, layout, codes.device).flatten().equal(drawn.flatten())
 
 
 def test_the_readme_lists_every_page():
