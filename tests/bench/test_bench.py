@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
+import tunegen
 from tunegen.bench import peers, running
 from tunegen.bench.peers.humming import weighted_sum_source
 from tunegen.bench.routing import ids_of
@@ -14,6 +15,7 @@ from tunegen.cli import main
 from tunegen.kernels.compiler import cached_cubin
 from tunegen.kernels.gpus import Gpu
 from tunegen.ops import get_op
+from tunegen.runtime.choosing import chosen
 from tunegen.tuning.measuring import Failure, Status
 
 SHAPE = ["--shape", "3x48x640"]
@@ -114,6 +116,10 @@ def test_mm_ends_with_each_formats_speedup_over_bfloat16(workload, capsys, monke
         (["--skewed"], "--skewed is for"),
         (["--batch", "1"], "need --model"),
         (["--model", "a", "--suite", "decode"], "takes no"),
+        (["--model", "a", "--activations", "fp8"], '{"tunegen": {"activations": "fp8"}}'),
+        (["--activations", "fp4"], "one of fp8, int8"),
+        (["--suite", "w8a16", "--activations", "fp8"], "no field 'activations'"),
+        (["--suite", "w8a16", "--format", "int4"], "one of int8, fp8"),
         (["--model", "a", "--batch", "0"], "--batch"),
         (["--model", "a", "--engine", "[1]"], "JSON object"),
     ],
@@ -129,6 +135,41 @@ def test_a_suite_keeps_its_group_sizes_only_in_int4():
     assert [(p.m, p.group_size) for p in problems_of("decode")][:4] == [(1, 128), (16, 128), (1, 32), (16, 32)]
     assert {p.group_size for p in problems_of("batch", format="NVFP4", group_size=None)} == {16}
     assert {p.group_size for p in problems_of("prefill", group_size="64")} == {64}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "op", "kinds", "batches"),
+    [
+        ("--suite w4a8", "w4a8", ["fp8", "int8"], [256, 2048]),
+        ("--activations INT8", "w4a8", ["int8"], [256, 2048]),
+        ("--op w8a16", "w8a16", ["fp8", "int8"], [1, 16, 256, 2048]),
+        ("--format fp8", "w8a16", ["fp8"], [1, 16, 256, 2048]),
+        ("--suite w8a16 --format int8 --zero-point", "w8a16", ["int8"], [1, 16, 256, 2048]),
+    ],
+)
+def test_the_8_bit_suites_have_each_type_on_three_layers(workload, cli, arguments, op, kinds, batches):
+    workload.calls.side_effect = lambda launcher: (2, 8)
+    report = cli("bench", *arguments.split(), "--json").data
+    assert [result["op"] for result in report["results"]] == [op] * 3 * len(kinds) * len(batches)
+    assert [(row["type"], row["m"]) for row in report["speedups"]] == [(kind, m) for kind in kinds for m in batches]
+
+
+def test_the_suites_fp8_is_what_a_checkpoint_in_blocks_poses():
+    tensors = {"weight": torch.ones(256, 256).to(torch.float8_e4m3fn), "weight_scale_inv": torch.rand(2, 2)}
+    w = tunegen.load_weight(tensors, {"quant_method": "fp8", "weight_block_size": [128, 128]})
+    assert [problems_of("w8a16")[0].replace(n=256, k=256)] == tunegen.Linear(w).problems("bfloat16")
+
+
+def test_rounding_x_is_timed_beside_our_16_bit_kernel_which_is_no_peer(workload, cli, tmp_path):
+    workload.calls.side_effect = [(4, 4), (5, 5), (2, 2), (4, 4), (5, 5), (32, 32)] * 2
+    shapes = ["--shape", "256x4096x4096", "--shape", "256x512x512", "--activations", "int8", "--peers", "b"]
+    report = cli("bench", *shapes, "--json").data
+    assert [result["over_best_peer"] for result in report["results"]] == [9 / 4, 9 / 4]
+    assert report["speedups"][0]["over"] == pytest.approx({"16_bit": 2, "floor": 0.5, "b": 9 / 4})
+    plain = get_op("w4a16").problem(m=256, n=4096, k=4096)
+    assert running.load.call_args_list[2].args[0].source == chosen(plain, running.current_gpu()).kernel.source
+    shown = cli("bench", *shapes, "--db", tmp_path / "other.db")
+    assert "int8, M = 256 2.00 0.50 2.25" in " ".join(shown.out.split())
 
 
 def test_tinygemm_is_not_passed_off_as_another_format():

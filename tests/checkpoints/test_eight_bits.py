@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support.checkpoints import compressed, shared_folder
+from support.gpu import assert_matches
 
 import tunegen
 from tunegen import TunegenError
@@ -63,6 +64,18 @@ def test_gptq_zero_points_do_not_wrap(settings, zeros, columns, device):
     assert w.dequantize().equal(torch.tensor(columns).repeat(64, 32))
     for m in (1, 127, 128, 2048):
         assert (tunegen.linear(torch.ones(m, 128, device=device).half(), w.to(device)) == 32 * sum(columns)).all()
+
+
+@every_device
+@pytest.mark.parametrize("options", [{"format": "fp8"}, {"format": "int8"}, {"format": "int8", "zero_point": True}])
+def test_a_weights_row_of_zeros_gives_exactly_the_bias(options, device):
+    torch.manual_seed(0)
+    matrix, bias = torch.randn(64, 512), torch.randn(64).bfloat16()
+    matrix[2], matrix[3, 128:256] = 0, 0
+    w, x = tunegen.quantize(matrix, **options).to(device), torch.randn(5, 512).bfloat16().to(device)
+    y = tunegen.linear(x, w, bias.to(device))
+    assert (y[:, 2].cpu() == bias[2]).all()
+    assert_matches(y, x, w, bias.to(device))
 
 
 @pytest.mark.parametrize("packed", [True, False])

@@ -358,15 +358,57 @@ def test_real_mixtures(name, experts, tp):
 def test_real_configs_that_mix_4_and_8_bits_are_planned_whole(name):
     folder = shared_folder("configs") / name
     listed = json.loads((folder / "config.json").read_text())["quantization_config"]["quantized_layers"]
-    formats = {module: problem.format for module, problem in plan_model(folder).layers.items()}
+    plan = plan_model(folder)
+    formats = {module: problem.format for module, problem in plan.layers.items()}
+    assert not plan.notes[-1].startswith("not served")
     assert (
         formats.items()
         >= {module: "fp8" if each["quant_algo"] == "FP8" else "nvfp4" for module, each in listed.items()}.items()
     )
 
 
-def test_a_pattern_that_backtracks_is_refused_before_the_model_is_built(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("dynamic", "changes", "options", "named"),
+    [
+        (r"-:(.|..|...)*\1\1[!?]", {}, {}, "take too long"),
+        (r"-:(?=.*experts)(.|..|...)*\1\1[!?]", {}, {}, "take too long"),
+        ("-:a", {"num_hidden_layers": 5000}, {}, "from 1 to 1024"),
+        ("-:a", {}, {"tp": 3}, "cannot share out"),
+        ("-:a", {}, {"group_size": 7}, "group_size must be"),
+        ("-:a", {}, {"activations": "fp4"}, "activations must be"),
+    ],
+)
+def test_a_refusal_does_not_wait_for_transformers(dynamic, changes, options, named, tmp_path, monkeypatch):
     monkeypatch.setattr("tunegen.checkpoints.patterns.MOST_SECONDS", 0.05)
-    monkeypatch.delattr("tunegen.checkpoints.skeleton._build")
-    with pytest.raises(TunegenError, match="take too long"):
-        planned(tmp_path, GPTQ | {"dynamic": {r"-:(.|..|...)*\1\1[!?]": {}}})
+    monkeypatch.delattr("tunegen.checkpoints.skeleton.import_transformers")
+    with pytest.raises(TunegenError, match=named):
+        planned(tmp_path, GPTQ | {"dynamic": {dynamic: {}}}, SMALL | changes, **options)
+
+
+def kinds(problems):
+    return {(problem.op.name, problem.group_size, problem.fields.get("activations")) for problem in problems}
+
+
+def test_activations_change_the_problems_of_those_layers_alone_whose_x_can_be_rounded(tmp_path):
+    mixed = GPTQ | {"dynamic": {"+:.*o_proj": {"bits": 8}, "+:.*down_proj": {"group_size": 32}}}
+    plan = planned(tmp_path, mixed, activations="int8")
+    assert kinds(plan.problems) == {("w4a8", 128, "int8"), ("w8a16", 128, None), ("w4a16", 32, None)}
+    assert "no kernel rounds x" not in plan.notes[0]
+    assert "no kernel rounds x" in planned(tmp_path, GPTQ | {"group_size": 32}, activations="int8").notes[0]
+
+
+def test_declared_activations_are_planned_for_vllm_beside_those_of_load_model_unless_others_are_asked_for(tmp_path):
+    plan = planned(tmp_path, GPTQ | {"activation": "w4afp8"})
+    assert kinds(plan.layers.values()) == {("w4a16", 128, None)}
+    assert kinds(plan.declared.values()) == {("w4a8", 128, "fp8")}
+    assert len(plan.problems) == 2 * 6 * 11
+    assert kinds(plan_model(tmp_path, activations="int8").problems) == {("w4a8", 128, "int8")}
+
+
+def test_a_saved_model_is_planned_with_the_activations_that_it_is_loaded_with(tmp_path):
+    tunegen.quantize_model(dense_model(), activations="int8").save_pretrained(tmp_path)
+    for asked in (None, "fp8"):
+        layers = [each for each in tunegen.load_model(tmp_path, activations=asked).modules() if hasattr(each, "codes")]
+        posed = {problem for layer in layers for problem in layer.problems("float16")}
+        assert kinds(posed) == {("w4a8", 128, asked or "int8")}
+        assert posed <= set(plan_model(tmp_path, activations=asked).layers.values())

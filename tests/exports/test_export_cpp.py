@@ -26,6 +26,7 @@ from tunegen.kernels.compiler import cached_cubin
 from tunegen.kernels.gpus import Gpu
 from tunegen.kernels.launch import extent_at
 from tunegen.ops import families, get_op
+from tunegen.ops.w4a8 import ACTIVATIONS
 from tunegen.weights.floats import SCALE_DTYPES
 from tunegen.weights.formats import FORMATS
 from tunegen.weights.weight import pack
@@ -56,6 +57,19 @@ extern "C" int wide(int m, int with_factor) {
 }
 """
 
+ROUNDING = {"m": 256, "n": 256, "k": 512}
+ROUNDING_CALLER = """
+#include "a8.hpp"
+extern "C" int rounding(int m, const char* activations) {
+  tunegen::w4a8::Problem problem;
+  problem.m = m, problem.n = 256, problem.k = 512, problem.activations = activations, problem.bias = true;
+  tunegen::w4a8::Tensors tensors;
+  tensors.x = 1024, tensors.codes = 2048, tensors.groups = 3072, tensors.row_scales = 4096, tensors.bias = 5120;
+  tensors.y = 6144;
+  return tunegen::w4a8::run(problem, tensors, CUstream(77), 8192);
+}
+"""
+
 PACKER = """
 #include "HEADER"
 static tunegen::OP::Packed packed;
@@ -80,7 +94,7 @@ extern "C" int same_OP(int which, const void* bytes, int count) {
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Four exports, one of them of a user's op from a table of its own."""
+    """Five exports, one of them of a user's op from a table of its own."""
     folder = tmp_path_factory.mktemp("cpp")
     with loaded(STAGED, WIDE), pytest.MonkeyPatch.context() as patch:
         patch.setenv("TUNEGEN_CACHE", str(folder / "cache"))
@@ -89,7 +103,12 @@ def folder(tmp_path_factory):
         serve_staged_winners(folder / "table.json")
         tunegen.export(folder / "staged.hpp", op="staged", variants=[{"shifted": True}], db=db)
         tunegen.export(folder / "kernels.hpp", problems=[{"m": 1, "n": 64, "k": 128}], gpu="sm_90a", db=db)
-        tunegen.export(folder / "w8.hpp", op="w8a16", problems=[{"m": 1, "n": 64, "k": 128}], gpu="sm_90a", db=db)
+        eight_bits = [{"m": 1, "n": 64, "k": 128} | kind for kind in ({"format": "int8"}, {"activations": "fp8"})]
+        tunegen.export(folder / "w8.hpp", problems=eight_bits, gpu="sm_90a", db=db)
+        options = {"template": "w4a8_wgmma", "variants": [{"bias": True}], "gpu": "sm_90a", "db": db}
+        tunegen.export(
+            folder / "a8.hpp", problems=[ROUNDING | {"activations": each} for each in ACTIVATIONS], **options
+        )
         tunegen.export(folder / "wide.hpp", op="wide", problems=[{"m": 64, "n": 6}], gpu="sm_86", db=db)
     return folder
 
@@ -101,7 +120,8 @@ def library(folder):
     for op, header in (("w4a16", "kernels.hpp"), ("w8a16", "w8.hpp")):
         (folder / f"{op}.cpp").write_text(PACKER.replace("OP", op).replace("HEADER", header))
     (folder / "wide.cpp").write_text(WIDE_CALLER)
-    sources = ["staged.cpp", "wide.cpp", "w4a16.cpp", "w8a16.cpp", SUPPORT / "fake_driver.cpp"]
+    (folder / "rounding.cpp").write_text(ROUNDING_CALLER)
+    sources = ["rounding.cpp", "staged.cpp", "wide.cpp", "w4a16.cpp", "w8a16.cpp", SUPPORT / "fake_driver.cpp"]
     gxx(folder, "-shared", "-fPIC", "-Wl,-Bsymbolic", *sources, "-oall.so")
     library = ctypes.CDLL(str(folder / "all.so"))
     library.fake_events.restype = ctypes.c_char_p
@@ -111,6 +131,12 @@ def library(folder):
 def use_gpu(library, gpu):
     library.fake_context(gpu.name.encode(), int(gpu.arch[3:5]), gpu.sms)
     library.fake_events()
+
+
+def use_signatures(library, kernel):
+    for each in kernel.launch.passes:
+        letters = ("t" if not isinstance(arg, str) else "i" if arg == "m" else "p" for arg in each.args)
+        library.fake_signature(each.entry.encode(), "".join(letters).encode())
 
 
 def call(library, m, n=32, doubled=-1, shifted=False, workspace=0, **addresses):
@@ -137,9 +163,7 @@ def test_the_header_carries_out_the_winners_launch(library, gpu, m, shifted):
     with loaded(STAGED):
         problem = get_op("staged").problem(m=m, n=32, shifted=shifted)
         kernel = families()["staged"].render(problem, gpu, {"THREADS": STAGED_THREADS[gpu, problem.bucketed().m]})
-    for each in kernel.launch.passes:
-        letters = ("t" if not isinstance(arg, str) else "i" if arg == "m" else "p" for arg in each.args)
-        library.fake_signature(each.entry.encode(), "".join(letters).encode())
+    use_signatures(library, kernel)
     use_gpu(library, gpu)
 
     def launches(workspace):
@@ -184,6 +208,21 @@ def test_the_header_passes_scalars_and_numbers_and_clears_what_is_zeroed(library
     assert clear_totals == {"set": 2048, "to": 0, "bytes": 2**32, "stream": STREAM}
     assert launch["args"] == [1024, 1.5, 2048, -3, 4096, 2**40, 8192, 2**30, 6 * 2**30, 6, 0.5]
     assert (launch["grid"], launch["block"]) == ([9, 1, 1], [16, 4, 2])
+
+
+@pytest.mark.parametrize("activations", ACTIVATIONS)
+def test_the_header_rounds_x_into_its_workspace_and_then_multiplies(library, activations):
+    gpu, m = Gpu.of_architecture("sm_90a"), 200
+    config = tunegen.lookup("w4a8", gpu=gpu.name, template="w4a8_wgmma", activations=activations, **ROUNDING).config
+    problem = get_op("w4a8").problem(**ROUNDING, activations=activations, bias=True)
+    kernel = families()["w4a8_wgmma"].render(problem, gpu, config)
+    use_signatures(library, kernel)
+    use_gpu(library, gpu)
+    assert library.rounding(m, activations.encode()) == 0
+    addresses = {name: 1024 * place for place, name in enumerate(problem.tensors, 1)}
+    addresses |= {"m": m, "rounded_x": 8192, "x_scales": 8192 + m * 512}
+    _, *launches = map(json.loads, library.fake_events().splitlines())
+    assert launches == [described(each, m, addresses) for each in kernel.launch.passes]
 
 
 def test_no_rows_is_no_work(library):

@@ -22,6 +22,16 @@ def test_a_cpp_program_gives_the_same_bits_as_linear(tmp_path):
         assert torch.equal(y.view(torch.int16), tunegen.linear(x, pack("int4", 128, codes, scales)).view(torch.int16))
 
 
+@pytest.mark.parametrize(("format", "activations"), [("int4", "int8"), ("fp8", None)])
+def test_an_exported_module_gives_the_same_bits_as_linear_in_8_bits(format, activations, tmp_path):
+    w, x = tunegen.quantize(torch.randn(4096, 512).bfloat16().cuda(), format), torch.randn(2000, 512).bfloat16().cuda()
+    fields = {"m": 2000, "n": 4096, "k": 512} | ({"activations": activations} if activations else {"format": format})
+    tunegen.export(tmp_path / "kernels.py", problems=[fields])
+    run = runpy.run_path(str(tmp_path / "kernels.py"))["run"]
+    y = run("w4a8" if activations else "w8a16", {"x": x, **w.tensors}, **fields)
+    assert torch.equal(y, tunegen.linear(x, w, activations=activations))
+
+
 def test_the_submission_passes_the_leaderboards_tests_without_tunegen(tmp_path):
     example = runpy.run_path(str(EXAMPLES / "leaderboard.py"))
     (tmp_path / "submission.py").write_text(example["submission"]())

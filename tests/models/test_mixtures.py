@@ -335,3 +335,15 @@ def test_models_packed_by_the_real_libraries(name, device, dtype, tolerance):
     expected, model = load_file(folder / "expected.safetensors"), tunegen.load_model(folder, device, dtype)
     with torch.no_grad():
         assert_close(model(expected["input_ids"].to(device)).logits.cpu(), expected["logits"], tolerance)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("activations", "tolerance"), [("fp8", 0.1), ("int8", 0.05)])
+def test_a_model_that_mixes_widths_may_round_its_activations(device, activations, tolerance):
+    folder = shared_folder("golden-models") / "llama_ct_mixed_int4_int8_fp8"
+    expected = load_file(folder / "expected.safetensors")
+    model = tunegen.load_model(folder, device, activations=activations)
+    layers = [each for each in model.modules() if isinstance(each, tunegen.Linear)]
+    assert {problem.op.name for layer in layers for problem in layer.problems("bfloat16")} == {"w4a8", "w8a16"}
+    with torch.no_grad():
+        assert_close(model(expected["input_ids"].to(device)).logits.cpu(), expected["logits"], tolerance)

@@ -139,6 +139,7 @@ def test_a_traced_call_rounds_alike_and_its_gradient_ignores_the_rounding(device
     x, layer = rows().to(device), tunegen.Linear(weight(), activations=activations).to(device)
     eager = layer(x)
     assert not torch.equal(eager, tunegen.linear(x, layer.weight))
+    assert torch.equal(eager, torch.nn.functional.linear(x, layer.weight))
     y = torch.compile(layer, backend="eager", fullgraph=True)(x.requires_grad_())
     assert torch.equal(y, eager)
     y.sum().backward()

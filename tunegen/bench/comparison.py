@@ -11,6 +11,7 @@ from tunegen.problems import Problem
 from tunegen.winners.dispatch import Choice
 
 TUNED, DEFAULT, FLOOR = "tuned", "default", "floor"
+UNROUNDED = "16_bit"  # our kernel for a call that does not let x be rounded
 DENSE = "cublas"  # the peer that multiplies 16-bit operands
 
 
@@ -37,7 +38,7 @@ class Comparison:
 
     @property
     def peers(self) -> dict[str, Times]:
-        return {name: times for name, times in self.times.items() if name not in (TUNED, DEFAULT, FLOOR)}
+        return {name: times for name, times in self.times.items() if name not in (TUNED, DEFAULT, UNROUNDED, FLOOR)}
 
     @property
     def over_best_peer(self) -> float | None:
@@ -77,14 +78,31 @@ class Comparison:
 def summary(comparisons: Sequence[Comparison]) -> dict[str, float | None]:
     """Geometric means over the problems. A figure that one problem lacks is None, not a mean of the others."""
     ratios = _all_or_none(each.over_best_peer for each in comparisons)
-    shares = _all_or_none(each.speedup(TUNED, over=FLOOR) for each in comparisons)
-    gains = _all_or_none(each.speedup(TUNED, over=DEFAULT) for each in comparisons)
     return {
         "over_best_peer": statistics.geometric_mean(ratios) if ratios else None,
         "least_over_best_peer": min(ratios, default=None),
-        "share_of_floor": statistics.geometric_mean(shares) if shares else None,
-        "over_default": statistics.geometric_mean(gains) if gains else None,
+        "share_of_floor": _mean_speedup(comparisons, over=FLOOR),
+        "over_default": _mean_speedup(comparisons, over=DEFAULT),
     }
+
+
+def speedups(comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
+    """For each 8-bit type and M, the geometric mean over the layers of our speed-up over each other kernel."""
+    groups: dict[tuple[str, int], list[Comparison]] = {}
+    for each in comparisons:
+        groups.setdefault((each.problem.fields.get("activations", each.problem.format), each.problem.m), []).append(
+            each
+        )
+    names = dict.fromkeys(name for each in comparisons for name in each.times if name not in (TUNED, DEFAULT))
+    return [
+        {"type": kind, "m": m, "over": {name: _mean_speedup(group, name) for name in names}}
+        for (kind, m), group in groups.items()
+    ]
+
+
+def _mean_speedup(comparisons: Sequence[Comparison], over: str) -> float | None:
+    ratios = _all_or_none(each.speedup(TUNED, over) for each in comparisons)
+    return statistics.geometric_mean(ratios) if ratios else None
 
 
 def _all_or_none(values: Iterable[float | None]) -> list[float]:

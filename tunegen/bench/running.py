@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 import torch
 
-from tunegen.bench.comparison import DEFAULT, FLOOR, TUNED, Comparison, Times
+from tunegen.bench.comparison import DEFAULT, FLOOR, TUNED, UNROUNDED, Comparison, Times
 from tunegen.bench.peers import Unsupported, peers_of
 from tunegen.bench.routing import Routing, ids_of
 from tunegen.errors import InvalidValue, TunegenError
@@ -20,7 +20,7 @@ from tunegen.tuning.measuring import Failure
 from tunegen.tuning.measuring.timing import chained_and_spaced, floor_calls
 from tunegen.tuning.measuring.workload import Workload
 from tunegen.tuning.store import Store
-from tunegen.winners.catalog import CATALOG
+from tunegen.winners.catalog import CATALOG, Catalog
 from tunegen.winners.defaults import default_config
 
 
@@ -41,7 +41,7 @@ def bench(
     with Store(db) as store:
         for problem in problems:
             comparison = Comparison(problem, CATALOG.at(db).choose(problem, gpu), routing)
-            _time_our_kernels(comparison, gpu)
+            _time_our_kernels(comparison, gpu, CATALOG.at(db))
             _time_peers(comparison, peers)
             for name, times in comparison.times.items() if routing == "even" else ():
                 store.add_benchmark(problem, gpu, name, *times)
@@ -58,12 +58,15 @@ def current_gpu() -> Gpu:
     return gpu
 
 
-def _time_our_kernels(comparison: Comparison, gpu: Gpu) -> None:
+def _time_our_kernels(comparison: Comparison, gpu: Gpu, catalog: Catalog) -> None:
     problem, choice, device = comparison.problem, comparison.choice, driver.current_device()
     workload = Workload(problem, device)
     if comparison.routing != "even":
         workload.inputs["ids"].copy_(torch.tensor(ids_of(problem, comparison.routing)))
     kernels = {TUNED: (families()[choice.template], choice.config), DEFAULT: default_config(problem, gpu)}
+    if stand_in := problem.stand_in:  # its families run this problem too, so both meet the same tensors
+        unrounded = catalog.choose(stand_in, gpu)
+        kernels[UNROUNDED] = families()[unrounded.template], unrounded.config
     for name, (family, config) in kernels.items():
         launcher = load(family.render(problem, gpu, config), problem, device)
         try:

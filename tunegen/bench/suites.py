@@ -18,9 +18,10 @@ def _layers(*batches: int) -> Suite:
     return Suite("w4a16", [{"m": m, "n": n, "k": k, "group_size": group} for n, k, group in layers for m in batches])
 
 
-def _rounding() -> Suite:
-    """The layers whose groups are wide enough for x to be rounded."""
-    return Suite("w4a8", [case for case in _layers(256, 2048).cases if case["group_size"] == 128])
+def _eight_bits(op: str, kinds: list[dict[str, str]], *batches: int) -> Suite:
+    """Each kind on the layers with groups of 128, which are wide enough for x to be rounded."""
+    layers = [case for case in _layers(*batches).cases if case["group_size"] == 128]
+    return Suite(op, [layer | kind for kind in kinds for layer in layers])
 
 
 def _experts() -> Suite:
@@ -33,6 +34,7 @@ def _experts() -> Suite:
     return Suite("moe", [{"m": m, **layer} for layer in layers for m in (1, 4, 16, 64, 256, 2048)])
 
 
+_FP8_BLOCKS = {"format": "fp8", "scale_type": "float32"}  # what blocks of 128 x 128 are loaded as
 _GEMV_SHAPES = [(7168, 16384, 1), (4096, 7168, 8), (7168, 2048, 4)]
 _MM_FORMATS, _MM_SIZES = ("int8", "int4", "fp8", "fp16acc"), (1024, 2048, 4096)
 
@@ -40,7 +42,8 @@ SUITES = {
     "decode": _layers(1, 16),
     "batch": _layers(64, 256),
     "prefill": _layers(2048),
-    "w4a8": _rounding(),
+    "w4a8": _eight_bits("w4a8", [{"activations": "fp8"}, {"activations": "int8"}], 256, 2048),
+    "w8a16": _eight_bits("w8a16", [_FP8_BLOCKS, {"format": "int8"}], 1, 16, 256, 2048),
     "experts": _experts(),
     "gemv": Suite("nvfp4_gemv", [{"m": m, "k": k, "l": l} for m, k, l in _GEMV_SHAPES]),
     "mm": Suite("mm", [{"m": s, "n": s, "k": s, "format": format} for format in _MM_FORMATS for s in _MM_SIZES]),
@@ -66,4 +69,7 @@ def problems_of(name: str, /, **options: Any) -> list[Problem]:
     given = {field: value for field, value in options.items() if value is not None}
     if op.name in ("w4a16", "w4a8") and op.fields["format"].read("format", given.get("format", "int4")) != "int4":
         given.setdefault("group_size", None)  # an fp4 format has a group size of its own
-    return list(dict.fromkeys(op.problem(**case | given) for case in suite.cases))
+    cases = suite.cases
+    if op.name == "w8a16" and "format" in given:  # each format has its own type of scales
+        cases = [case for case in cases if case["format"] == op.fields["format"].read("format", given["format"])]
+    return list(dict.fromkeys(op.problem(**case | given) for case in cases))

@@ -1,7 +1,7 @@
 """The problems that serving a model poses."""
 
 import re
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,8 @@ from tunegen.checkpoints.stored import Layer, Packed, common_format
 from tunegen.errors import InvalidValue
 from tunegen.files import StrPath
 from tunegen.ops import built_in, get_op
+from tunegen.ops.products import allowing
+from tunegen.ops.w4a8 import ACTIVATIONS
 from tunegen.problems import OneOf, Problem, Size
 from tunegen.weights.formats import FORMATS
 
@@ -26,30 +28,52 @@ class Plan:
     problems: list[Problem]  # each distinct layer, at the top of every bucket of M
     notes: list[str]  # which layers those are, and why any others are not served
     layers: dict[str, Problem]  # by module, joined ones too: its problem at M = 1, with its variants
+    declared: dict[str, Problem]  # the same, where vLLM poses another because the checkpoint declares activations
 
 
-def plan_model(source: StrPath, tp: int = 1, **flags: Any) -> Plan:
+def plan_model(source: StrPath, tp: int = 1, activations: str | None = None, **flags: Any) -> Plan:
     """Plan a folder or a Hub model, as each of `tp` tensor-parallel devices meets it.
 
     `flags` are format, group_size, zero_point and dtype, or None. All but dtype are for a plain model.
+    `activations` is as in `load_model`.
     """
     tp, checkpoint = Size(most=1024).read("tp", tp), open_checkpoint(source)
     flags = {name: value for name, value in flags.items() if value is not None}
     dtype = str(OneOf("bfloat16", "float16").read("dtype", flags.pop("dtype", checkpoint.dtype)))
+    activations, wanted = _activations(checkpoint, activations), _rounding(flags)
     skeleton = Skeleton(checkpoint, dtype)
+    sharding = Sharding(checkpoint.text_config, skeleton, tp) if tp > 1 else None  # it refuses before the slow part
     found, origin = _find(checkpoint, skeleton, flags)
-    if tp > 1:
-        found, origin = (
-            Sharding(checkpoint.text_config, skeleton, tp).shards(found),
-            f"{origin}, on each of {tp} devices",
-        )
+    if sharding:
+        found, origin = sharding.shards(found), f"{origin}, on each of {tp} devices"
 
-    outcomes = _outcomes(with_joined(found), dtype)
+    every = with_joined(found)
+    outcomes = _outcomes(every, dtype, activations)
     layers = {name: outcome for name, outcome in outcomes.items() if isinstance(outcome, Problem)}
-    distinct = list(dict.fromkeys(map(Problem.without_variants, dict.fromkeys(layers.values()))))
-    _check_flags(checkpoint, flags, distinct)
+    declared = _declared(layers, every)
+    distinct = list(dict.fromkeys(map(Problem.without_variants, dict.fromkeys([*layers.values(), *declared.values()]))))
+    _check_flags(checkpoint, flags, wanted, distinct)
+    if activations and not any("activations" in problem.fields for problem in distinct):
+        origin += ", and no kernel rounds x for any of them"
     problems = [problem.replace(m=m) for problem in distinct for m in problem.op.buckets]
-    return Plan(problems, [f"{checkpoint.name} {origin}:", *_notes(outcomes, found)], layers)
+    notes = [f"{checkpoint.name} {origin}:", *_notes([*outcomes.items(), *declared.items()], found)]
+    return Plan(problems, notes, layers, declared)
+
+
+def _activations(checkpoint: Checkpoint, asked: str | None) -> str | None:
+    if asked is None and checkpoint.is_own:
+        asked = checkpoint.stated_quantization.values.get("activations")
+    return None if asked is None else str(OneOf(*ACTIVATIONS).read("activations", asked))
+
+
+def _declared(layers: Mapping[str, Problem], found: Found) -> dict[str, Problem]:
+    """vLLM follows the checkpoint where the user asks for nothing. `load_model` does not."""
+    posed = {
+        name: allowing(layer.scheme.activations, problem)
+        for name, problem in layers.items()
+        if isinstance(layer := found[name], Layer)
+    }
+    return {name: problem for name, problem in posed.items() if problem != layers[name]}
 
 
 def _find(checkpoint: Checkpoint, skeleton: Skeleton, flags: Mapping[str, Any]) -> tuple[Found, str]:
@@ -75,20 +99,19 @@ def _rounding(flags: Mapping[str, Any]) -> Scheme:
     return Scheme(OWN_METHOD, wanted.format, wanted.group_size, wanted.zero_point)
 
 
-def _check_flags(checkpoint: Checkpoint, flags: Mapping[str, Any], problems: list[Problem]) -> None:
-    wanted = _rounding(flags)
+def _check_flags(checkpoint: Checkpoint, flags: Mapping[str, Any], wanted: Scheme, problems: list[Problem]) -> None:
     for name, value in flags.items():
         if problems and getattr(wanted, name) not in (stored := {problem.fields[name] for problem in problems}):
             found = " and ".join(sorted(map(str, stored)))
             raise InvalidValue(f"{checkpoint.name} is quantized with {name} {found}, not {value}; leave it out")
 
 
-def _outcomes(found: Found, dtype: str) -> dict[str, Problem | Refused]:
+def _outcomes(found: Found, dtype: str, activations: str | None) -> dict[str, Problem | Refused]:
     def outcome(layer: Layer | ExpertLayers | Refused) -> Problem | Refused:
         try:
             if isinstance(layer, ExpertLayers):
                 return _experts_problem(layer, dtype)
-            return _layer_problem(layer, dtype) if isinstance(layer, Layer) else layer
+            return allowing(activations, _layer_problem(layer, dtype)) if isinstance(layer, Layer) else layer
         except InvalidValue as error:
             return Refused(str(error))
 
@@ -111,11 +134,11 @@ def _experts_problem(experts: ExpertLayers, dtype: str) -> Problem:
     return mixture.problem(**fields, reordered=any(layer.scheme.needs_group_index for layer in layers))
 
 
-def _notes(outcomes: Mapping[str, Problem | Refused], separate: Container[str]) -> Iterator[str]:
+def _notes(outcomes: Iterable[tuple[str, Problem | Refused]], separate: Container[str]) -> Iterator[str]:
     """A line for each distinct problem, then one for each reason."""
     served: dict[str, dict[str, None]] = {}
     refused: dict[str, dict[str, None]] = {}
-    for module, outcome in outcomes.items():
+    for module, outcome in outcomes:
         in_block = re.sub(r"\.\d+\.", ".*.", re.sub(r"^.*?\.\d+\.", "", module))
         lines, key = (refused, outcome.reason) if isinstance(outcome, Refused) else (served, _described(outcome))
         lines.setdefault(key, {})[in_block if module in separate else f"{in_block} (joined)"] = None

@@ -39,8 +39,9 @@ class Quantization:
             raise self.refusals[-1] if self.refusals else InvalidValue("the config quantizes no weights")
 
     def check_patterns(self) -> None:
-        """Refuse at once a pattern that cannot get through one ordinary name."""
-        self._index.first_match("model.layers.0.self_attn.q_proj")
+        """Refuse at once a pattern that cannot get through a few ordinary names."""
+        for name in ("self_attn.q_proj", "mlp.down_proj", "mlp.experts.0.gate_proj"):
+            self._index.first_match(f"model.layers.0.{name}")
 
     def declared(self, module: str) -> Scheme | None:
         """What the config alone says of a linear layer. None is dense."""

@@ -64,13 +64,14 @@ def import_transformers() -> Any:
 
 def read_config(values: dict[str, Any], **options: Any) -> tuple[Any, dict[str, Any]]:
     """The config, and those of `from_pretrained`'s options that are no part of it."""
+    values = _harmless(values)  # first, so that a config past a limit does not wait for the import
     transformers = import_transformers()
     kind = values.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         known = f"transformers {transformers.__version__} has no model_type {kind!r}"
         raise InvalidValue(f"{known}, and tunegen never runs a checkpoint's own code")
     with tempfile.TemporaryDirectory() as folder:  # only its reader of files knows all the odd forms of a config
-        Path(folder, "config.json").write_text(json.dumps(_harmless(values)))
+        Path(folder, "config.json").write_text(json.dumps(values))
         try:
             return transformers.AutoConfig.from_pretrained(folder, return_unused_kwargs=True, **options)
         except Exception as error:  # a wrong value in a config can raise anything

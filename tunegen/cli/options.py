@@ -3,22 +3,19 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import BadParameter, Option
 
 from tunegen.cli.output import print_note
 from tunegen.errors import InvalidValue
 from tunegen.files import database_path
-from tunegen.names import canonical_name
 from tunegen.ops import get_op
+from tunegen.ops.products import DEFAULT_OP, op_for
 from tunegen.problems import Problem
-from tunegen.problems.shapes import parse_shape
+from tunegen.problems.shapes import named_in, parse_shape
 from tunegen.tuning.search.choice import SAMPLERS
-from tunegen.weights.formats import FORMATS
 from tunegen.winners.catalog import load_folder
-
-DEFAULT_OP = "w4a16"
 
 
 def _database_file(typed: str) -> Path:
@@ -44,10 +41,8 @@ Shape = Annotated[
     list[str] | None,
     Option("--shape", metavar="SHAPE", help="16x4096x4096, or any fields by name: m=1..4096,n=4096,k=4096."),
 ]
-Op = Annotated[
-    str | None,
-    Option("--op", metavar="NAME", help=f"What is computed. Else {DEFAULT_OP}, or w8a16 for an 8-bit --format."),
-]
+_OP_HELP = f"What is computed. Else {DEFAULT_OP}; w8a16 for an 8-bit format, and w4a8 with --activations."
+Op = Annotated[str | None, Option("--op", metavar="NAME", help=_OP_HELP)]
 OpFilter = Annotated[str | None, Option("--op", metavar="NAME", help="Only this op.")]
 Format = Annotated[str | None, Option("--format", metavar="NAME", help="The quantized format, such as int4 or nvfp4.")]
 GroupSize = Annotated[
@@ -55,6 +50,9 @@ GroupSize = Annotated[
 ]
 ZeroPoint = Annotated[bool | None, Option("--zero-point/--no-zero-point", help="Whether groups have zero points.")]
 Dtype = Annotated[str | None, Option("--dtype", metavar="NAME", help="The activations' type: bf16 or fp16.")]
+Activations = Annotated[
+    str | None, Option("--activations", metavar="fp8|int8", help="The 8-bit type to which x may be rounded.")
+]
 Sampler = Annotated[
     str | None, Option("--sampler", metavar="|".join(SAMPLERS), help="The optuna sampler that proposes configs.")
 ]
@@ -78,24 +76,24 @@ def problems_from(
     group_size: str | None = None,
     zero_point: bool | None = None,
     dtype: str | None = None,
+    activations: str | None = None,
 ) -> list[Problem]:
     """Each shape with each of the group sizes, once. A field named in a shape overrides the option for it."""
     if not shapes:
         raise InvalidValue("give a problem with --shape, such as --shape 16x4096x4096")
-    chosen = get_op(op or op_for(format))
+    fields = {"format": format, "zero_point": zero_point, "dtype": dtype, "activations": activations}
     problems = (
         problem
         for shape in shapes
         for size in group_sizes(group_size)
-        for problem in parse_shape(chosen, shape, format=format, group_size=size, zero_point=zero_point, dtype=dtype)
+        for problem in problems_of_shape(op, shape, group_size=size, **fields)
     )
     return list(dict.fromkeys(problems))
 
 
-def op_for(format: str | None) -> str:
-    """The op that a command is about if it names none."""
-    known = FORMATS.get(canonical_name(format))
-    return known.op if known else DEFAULT_OP
+def problems_of_shape(op: str | None, shape: str, /, **fields: Any) -> list[Problem]:
+    """With no op, the fields choose it, whether options or the shape give them."""
+    return parse_shape(get_op(op or op_for(fields | named_in(shape))), shape, **fields)
 
 
 def group_sizes(text: str | None) -> list[str] | list[None]:

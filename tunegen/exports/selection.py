@@ -11,6 +11,7 @@ from tunegen.kernels.driver import NoGpu
 from tunegen.kernels.family import Family
 from tunegen.kernels.gpus import Gpu
 from tunegen.ops import get_op
+from tunegen.ops.products import op_for
 from tunegen.problems import Problem
 from tunegen.winners.catalog import CATALOG, Catalog
 from tunegen.winners.filters import GpuNames
@@ -37,15 +38,14 @@ class Selection:
         family: Family | None = None,
         mine: bool = False,
     ) -> Self:
-        op = family.space.op if family else op
+        op = family.space.op if family and op is None else op
         gpus = () if gpu is None else (gpu,) if isinstance(gpu, str) or not isinstance(gpu, Iterable) else tuple(gpu)
         if not (problems := list(problems)):
             return cls(op, (), gpus, db, family, mine)
         if strays := [fields for fields in problems if not isinstance(fields, Mapping)]:
             raise InvalidValue(f"problems must be a list of dicts of fields, but it holds {strays[0]!r}")
-        chosen = get_op(op or "w4a16")
-        bucketed = tuple(chosen.problem(**fields).bucketed() for fields in problems)
-        return cls(chosen.name, bucketed, gpus, db, family, mine)
+        bucketed = tuple(get_op(op or op_for(fields)).problem(**fields).bucketed() for fields in problems)
+        return cls(op, bucketed, gpus, db, family, mine)
 
     @property
     def catalog(self) -> Catalog:
@@ -53,7 +53,7 @@ class Selection:
 
     @property
     def is_everything(self) -> bool:
-        return not (self.op or self.gpus or self.mine)
+        return not (self.op or self.problems or self.gpus or self.mine)
 
     def winners(self) -> list[Winner]:
         """What a table holds. It warns of what was asked for in vain, as the table would look fine without."""
@@ -95,4 +95,5 @@ class Selection:
         return gpu if catalog.visible_winners(name) else Gpu.of_architecture(gpu.arch)
 
     def _rows(self) -> list[Winner]:
-        return self.catalog.visible_winners(self.gpus, self.op, self.mine)
+        ops = dict.fromkeys(problem.op.name for problem in self.problems) or [self.op]
+        return [row for op in ops for row in self.catalog.visible_winners(self.gpus, op, self.mine)]

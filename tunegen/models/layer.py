@@ -45,7 +45,7 @@ class Linear(nn.Linear):
     @property
     def weight(self) -> Weight:  # type: ignore[override]
         """A view of the module's packed tensors. Its `dtype` is the module's, as a dense weight's would be."""
-        return LayerWeight(self._layout, self._buffers, self._dtype)
+        return LayerWeight(self._layout, self._buffers, self._dtype, self.activations)
 
     def forward(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor):

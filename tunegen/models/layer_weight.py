@@ -22,8 +22,10 @@ class LayerWeight(Weight):
 
     _is_hf_initialized = True  # or transformers would fill it with random values
 
-    def __init__(self, layout_text: str, buffers: Mapping[str, Any], dtype: torch.dtype) -> None:
-        self.dtype = dtype
+    def __init__(
+        self, layout_text: str, buffers: Mapping[str, Any], dtype: torch.dtype, activations: str | None
+    ) -> None:
+        self.dtype, self._activations = dtype, activations
         if is_compiling():  # the checks cannot be traced
             self.layout_text = layout_text
             self.tensors = {name: tensor for name, tensor in buffers.items() if tensor is not None}
@@ -55,7 +57,7 @@ class LayerWeight(Weight):
     def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function is torch.nn.functional.linear and len(args) > 1 and args[0].itemsize == 2:
-            return linear(*args, **kwargs)
+            return linear(*args, **kwargs | {"activations": getattr(args[1], "_activations", None)})
         written = args[0] if args else kwargs.get("tensor")  # nn.init's functions name it
         if function.__name__.endswith("_") and not function.__name__.endswith("__") and isinstance(written, cls):
             raise _read_only(function.__name__)

@@ -22,9 +22,19 @@ def parse_shape(op: Op, text: str, /, **options: Any) -> list[Problem]:
         raise InvalidValue(f"shape {text!r}: {error}") from None
 
 
-def _fields(op: Op, text: str) -> dict[str, str]:
+def named_in(text: str) -> dict[str, str]:
+    """The fields that a shape gives by name, unchecked."""
+    pairs = (word.split("=", 1) for word in _words(text) if "=" in word)
+    return {canonical_name(name): value for name, value in pairs}
+
+
+def _words(text: str) -> list[str]:
     tight = re.sub(r"\s*(=|\.\.)\s*", r"\1", text.strip().strip("()[]"))
-    words = _TIMES.sub(" × ", tight).replace(",", " ").split()
+    return _TIMES.sub(" × ", tight).replace(",", " ").split()
+
+
+def _fields(op: Op, text: str) -> dict[str, str]:
+    words = _words(text)
     sizes = [word for word in words if "=" not in word and word != "×"]
     named = [word.split("=", 1) for word in words if "=" in word]
     # Sizes come first and have one kind of separator, so that 4,096 is never read as two of them.

@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from tunegen.errors import InvalidValue
 from tunegen.ops import built_in, get_op
+from tunegen.ops.products import allowing
 from tunegen.ops.rounded_rows import round_rows
 from tunegen.ops.w4a8 import can_round, check_activations
 from tunegen.problems import Problem
@@ -53,9 +54,7 @@ def linear_problem(
 ) -> Problem:
     """The problem that a call with `m` rows poses. Where no kernel could round x, that is the 16-bit one."""
     fields = {"m": m, "dtype": dtype, "bias": bias, "reordered": reordered, **dataclasses.asdict(layout)}
-    if activations is not None and can_round(layout):
-        return get_op(built_in("w4a8")).problem(**fields, activations=activations)
-    return get_op(built_in(layout.kind.op)).problem(**fields)
+    return allowing(activations, get_op(built_in(layout.kind.op)).problem(**fields))
 
 
 def _compute(

@@ -66,9 +66,9 @@ def linear(p: Problem, dependent: bool = False) -> list[Call]:
     layer = HummingLayer(p.n, p.k, _schema(p), inputs, torch_dtype=getattr(torch, p.dtype)).cuda()
     layer.load_from_unquantized(normal(p, p.n, p.k))
     layer.transform()
-    rule = next(rule for low, high, rule in get_heuristics_config(layer.humming_config) if low < p.m <= high)
+    rule = get_heuristics_config(layer.humming_config, shape_m=p.m)
     x = normal(p, p.m, p.k)
-    options = {"tuning_config": _only(rule, dependent), **({"use_pdl": dependent} if inputs else {})}
+    options = {"tuning_config": _only(rule, dependent), "use_pdl": dependent}
     return [functools.partial(twin(layer), x, **options) for _ in each_copy(p)]
 
 

@@ -1,18 +1,21 @@
 import dataclasses
+import json
 from collections.abc import Sequence
 from typing import Annotated, Any
 
 from typer import Option
 
 from tunegen.bench import suites
-from tunegen.bench.comparison import DENSE, TUNED, Comparison, summary
+from tunegen.bench.comparison import DENSE, TUNED, Comparison, speedups, summary
 from tunegen.cli import options
 from tunegen.cli.output import print_json, print_line, print_note, print_table
 from tunegen.errors import InvalidValue
 from tunegen.names import canonical_name
 from tunegen.ops import get_op
+from tunegen.ops.products import op_for
+from tunegen.ops.w4a8 import W4A8
+from tunegen.ops.w8a16 import W8A16
 from tunegen.problems import Problem
-from tunegen.problems.shapes import parse_shape
 from tunegen.winners.database import check_database
 
 _MOST_DECODE_TOKENS = 64
@@ -31,6 +34,7 @@ def command(
     group_size: options.GroupSize = None,
     zero_point: options.ZeroPoint = None,
     dtype: options.Dtype = None,
+    activations: options.Activations = None,
     a_column_major: AColumnMajor = False,
     b_column_major: BColumnMajor = False,
     peers: Peers = None,
@@ -51,6 +55,7 @@ def command(
     \b
     tunegen bench --shape 16x4096x4096
     tunegen bench --suite decode --format nvfp4
+    tunegen bench --suite w4a8 --activations int8
     tunegen bench --suite experts --skewed
     tunegen bench --op mm --b-column-major
     tunegen bench --model ./Llama-3.1-8B-AWQ
@@ -59,6 +64,9 @@ def command(
     if model is not None:
         if shapes or suite or op or a_column_major or b_column_major or folders or skewed:
             raise InvalidValue("--model times a whole model, so it takes no --shape, --suite, --op, --from or --skewed")
+        if activations is not None:
+            config = json.dumps({"additional_config": {"tunegen": {"activations": activations}}})
+            raise InvalidValue(f"with --model, activations are an argument of vLLM's: --engine '{config}'")
         from tunegen.cli.model_bench import bench_model
 
         flags = {"format": format, "group_size": group_size, "zero_point": zero_point, "dtype": dtype}
@@ -71,16 +79,18 @@ def command(
     suite_op = suites.get_suite(suite).op if suite else None
     if suite_op and op not in (None, suite_op):
         raise InvalidValue(f"the suite {suite} is of the op {suite_op}, not {op}")
-    op = suite_op or op or options.DEFAULT_OP
+    fields = {"format": format, "zero_point": zero_point, "dtype": dtype, "activations": activations}
+    named_op = suite_op or op
+    op = named_op or op_for(fields)
     if skewed and op != "moe":
         raise InvalidValue(f"--skewed is for --suite experts and --op moe, not {op}")
-    fields = {"format": format, "zero_point": zero_point, "dtype": dtype} | _layouts(op, a_column_major, b_column_major)
+    fields |= _layouts(op, a_column_major, b_column_major)
     problems: list[Problem] = []
     for size in options.group_sizes(group_size):
         if suite or not shapes:
             problems += suites.problems_of(suite or suites.first_suite_of(op), group_size=size, **fields)
         for shape in shapes or ():
-            problems += parse_shape(get_op(op), shape, group_size=size, **fields)
+            problems += options.problems_of_shape(named_op, shape, group_size=size, **fields)
     check_database(db)
 
     from tunegen.bench.running import bench, current_gpu
@@ -97,13 +107,19 @@ def command(
             print_note(f"timed {comparison.problem}")
         else:
             _print_comparison(comparison)
+    eight_bits = speedups([each for each in comparisons if isinstance(each.problem.op, W4A8 | W8A16)])
     if as_json:
         results = [comparison.as_json() for comparison in comparisons]
         report = {"gpu": dataclasses.asdict(current_gpu()), "results": results, "summary": summary(comparisons)}
+        report |= {"speedups": eight_bits} if eight_bits else {}
         print_json(report | ({"skewed": skewed, "by_tokens": _by_tokens(comparisons)} if op == "moe" else {}))
         return
     if op == "mm":
         _print_speedups(comparisons)
+    if eight_bits:
+        rows = [[f"{row['type']}, M = {row['m']}", *row["over"].values()] for row in eight_bits]
+        print_table(["speed-up over", *eight_bits[0]["over"]], rows)
+        print()
     for name, means in _by_tokens(comparisons).items() if op == "moe" else ():
         _print_summary(name.capitalize(), means)
     _print_summary(current_gpu().name, summary(comparisons))

@@ -32,6 +32,7 @@ def command(
     group_size: options.GroupSize = None,
     zero_point: options.ZeroPoint = None,
     dtype: options.Dtype = None,
+    activations: options.Activations = None,
     variant: Variant = None,
     folders: options.From = None,
     db: options.Db = None,
@@ -48,10 +49,11 @@ def command(
         raise InvalidValue(f"--json and --format {format} cannot go together")
     options.load_folders(folders)
     format = format_of(output, "json" if json else format)
-    if family := family_of(format, op, template):
+    if (family := family_of(format, op, template)) and op is None:
         op = family.space.op
-    narrowed = shape or any(value is not None for value in (group_size, zero_point, dtype))
-    problems = options.problems_from(shape, op, None, group_size, zero_point, dtype) if narrowed else []
+    fields = group_size, zero_point, dtype, activations
+    narrowed = shape or any(value is not None for value in fields)
+    problems = options.problems_from(shape, op, None, *fields) if narrowed else []
     with warnings.catch_warnings(record=True) as notes:
         text = export(
             output,

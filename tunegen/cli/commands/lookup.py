@@ -21,6 +21,7 @@ def command(
     group_size: options.GroupSize = None,
     zero_point: options.ZeroPoint = None,
     dtype: options.Dtype = None,
+    activations: options.Activations = None,
     gpus: Gpus = None,
     template: Annotated[str | None, Option(metavar="FAMILY", help="The best of this family alone.")] = None,
     folders: options.From = None,
@@ -35,7 +36,7 @@ def command(
     tunegen lookup --shape 1x4096x4096 --gpu H100
     """
     options.load_folders(folders)
-    problems = options.problems_from(shapes, op, format, group_size, zero_point, dtype)
+    problems = options.problems_from(shapes, op, format, group_size, zero_point, dtype, activations)
     catalog = CATALOG.at(db, None if template is None else get_family(problems[0].op, template).name)
     devices = list(map(catalog.resolve_gpu, gpus)) if gpus else [catalog.resolve_gpu(None)]
     choices = {(problem, device): catalog.choose(problem, device) for problem in problems for device in devices}

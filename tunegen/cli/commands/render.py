@@ -24,6 +24,7 @@ def command(
     group_size: options.GroupSize = None,
     zero_point: options.ZeroPoint = None,
     dtype: options.Dtype = None,
+    activations: options.Activations = None,
     template: Annotated[str | None, Option(metavar="FAMILY", help="Another family than the one served.")] = None,
     knobs: Annotated[list[str] | None, Option("--knob", metavar="NAME=VALUE", help="Knobs to change.")] = None,
     gpu: options.Gpu = None,
@@ -39,7 +40,7 @@ def command(
     tunegen render --shape 16x4096x4096 --gpu H100 --knob SPLIT_K=2
     """
     options.load_folders(folders)
-    problem = options.only(options.problems_from(shapes, op, format, group_size, zero_point, dtype))
+    problem = options.only(options.problems_from(shapes, op, format, group_size, zero_point, dtype, activations))
     device = _target(gpu, db)
     family, config = _start(problem, device, template, db)
     kernel = _render(family, problem, device, {**config, **_read_knobs(knobs or [], family.space)})

@@ -17,6 +17,7 @@ def command(
     group_size: options.GroupSize = None,
     zero_point: options.ZeroPoint = None,
     dtype: options.Dtype = None,
+    activations: options.Activations = None,
     output: Output = "trace.json",
     marks: Marks = None,
     folders: options.From = None,
@@ -31,7 +32,7 @@ def command(
     from tunegen.kernels.driver import current_device, device_gpu
 
     options.load_folders(folders)
-    problem = options.only(options.problems_from(shapes, op, format, group_size, zero_point, dtype))
+    problem = options.only(options.problems_from(shapes, op, format, group_size, zero_point, dtype, activations))
     destination = Destination(output, db)
     device_gpu(current_device())  # with no GPU, say so before loading torch
 

@@ -10,6 +10,7 @@ from tunegen.cli.output import print_json, print_note
 from tunegen.errors import InvalidValue
 from tunegen.files import Destination
 from tunegen.names import canonical_name
+from tunegen.ops.products import DEFAULT_OP
 from tunegen.problems import Problem
 from tunegen.tuning.budget import Budget
 from tunegen.tuning.search.choice import read_sampler
@@ -27,6 +28,7 @@ def command(
     group_size: options.GroupSize = None,
     zero_point: options.ZeroPoint = None,
     dtype: options.Dtype = None,
+    activations: options.Activations = None,
     model: Annotated[str | None, Option(metavar="DIR", help="Tune every layer of this model, at every M.")] = None,
     tp: Annotated[int | None, Option(metavar="N", help="With --model: the tensor-parallel size. Else 1.")] = None,
     workload: Annotated[str | None, Option(metavar="FILE", help="Tune what TUNEGEN_WORKLOAD noted there.")] = None,
@@ -52,10 +54,10 @@ def command(
     \b
     tunegen tune --shape 16x10240x2560 --group-size 32
     tunegen tune --shape m=1..4096,n=4096,k=4096
-    tunegen tune --model ./Llama-3.1-8B-AWQ --tp 2
+    tunegen tune --model ./Llama-3.1-8B-AWQ --tp 2 --activations fp8
     tunegen tune --workload served.jsonl
     """
-    described = (model, shapes or None, op, format, group_size, zero_point, dtype)
+    described = (model, shapes or None, op, format, group_size, zero_point, dtype, activations)
     mistakes = {
         "--workload names its problems, so it takes no --model, --shape, --op or option for a field": (
             workload is not None and any(given is not None for given in described)
@@ -63,7 +65,7 @@ def command(
         "--tp needs --model": tp is not None and model is None,
         "give --model or --shape, not both": model is not None and shapes,
         f"--model tunes the ops that its layers need, so it takes no --op {op}": (
-            model and op and canonical_name(op) != options.DEFAULT_OP
+            model and op and canonical_name(op) != DEFAULT_OP
         ),
         "--arch needs --dry-run: tuning measures the GPU that is there": arch is not None and not dry_run,
         "--record runs on this machine, so it takes no --ray": record and ray is not None,
@@ -80,13 +82,13 @@ def command(
         if not problems:
             raise InvalidValue(f"{workload} names no problem")
     elif model is None:
-        problems = options.problems_from(shapes, op, format, group_size, zero_point, dtype)
+        problems = options.problems_from(shapes, op, format, group_size, zero_point, dtype, activations)
     else:
         from tunegen.checkpoints.plan import plan_model
 
         flags = {"format": format, "zero_point": zero_point, "dtype": dtype}
         sizes = options.group_sizes(group_size)
-        plans = [plan_model(model, 1 if tp is None else tp, group_size=size, **flags) for size in sizes]
+        plans = [plan_model(model, 1 if tp is None else tp, activations, group_size=size, **flags) for size in sizes]
         problems = [problem for plan in plans for problem in plan.problems]
         notes = list(dict.fromkeys(note for plan in plans for note in plan.notes))
     check_database(db)

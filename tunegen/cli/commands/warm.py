@@ -24,6 +24,7 @@ def command(
     group_size: options.GroupSize = None,
     zero_point: options.ZeroPoint = None,
     dtype: options.Dtype = None,
+    activations: options.Activations = None,
     db: options.Db = None,
     as_json: options.Json = False,
 ) -> None:
@@ -44,13 +45,14 @@ def command(
     from tunegen.checkpoints.folder import open_checkpoint
     from tunegen.checkpoints.plan import plan_model
 
-    plan = plan_model(model, tp, format=format, group_size=group_size, zero_point=zero_point, dtype=dtype)
+    flags = {"format": format, "group_size": group_size, "zero_point": zero_point, "dtype": dtype}
+    plan = plan_model(model, tp, activations, **flags)
     for note in plan.notes:
         print_note(note)
     if not plan.layers:
         raise InvalidValue(f"{model} has no layer that tunegen can serve")
     hidden = open_checkpoint(model).text_config.size("hidden_size", "d_model", "n_embd", default=1)
-    problems = in_every_bucket([*in_transformers(plan.layers), *in_a_server(plan.layers, hidden)])
+    problems = in_every_bucket([*in_transformers(plan.layers), *in_a_server(plan.layers | plan.declared, hidden)])
     results = [_compile(problems, target) for target in targets]
     if as_json:
         print_json({"cache": str(cache_path()), "results": results})

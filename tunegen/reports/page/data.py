@@ -9,7 +9,7 @@ from typing import Any
 
 from tunegen.errors import InvalidValue
 from tunegen.files import StrPath, database_path
-from tunegen.kernels.gpus import Gpu
+from tunegen.ops import families_of
 from tunegen.problems import Problem
 from tunegen.problems.op import ITEM_BYTES
 from tunegen.reports.page.searches import Attempt, Failures, knob_effects
@@ -79,7 +79,7 @@ def _winner(winner: Winner, status: str) -> dict[str, Any]:
 
 def _rates(problem: Problem, winner: Winner) -> dict[str, Any]:
     """The share is of whichever limit is tighter: reading the weights, or the tensor cores."""
-    peak, floor_us = _peak_tflops(problem, winner.gpu), winner.floor_us
+    peak, floor_us = _peak_tflops(problem, winner), winner.floor_us
     least_us = {"floor": floor_us or 0, "peak": problem.flops / peak / 1e6 if peak else 0}
     limit = "peak" if least_us["peak"] > least_us["floor"] else "floor"
     return {
@@ -92,11 +92,12 @@ def _rates(problem: Problem, winner: Winner) -> dict[str, Any]:
     }
 
 
-def _peak_tflops(problem: Problem, gpu: Gpu) -> int | None:
-    """Operands that are all bytes have twice the 16-bit rate."""
-    rate = next((rate for name, rate in _PEAK_TFLOPS.items() if re.search(rf"\b{name}\b", gpu.name)), None)
-    inputs = problem.input_specs.values()
-    return 2 * rate if rate and all(ITEM_BYTES[spec.dtype] == 1 for spec in inputs) else rate
+def _peak_tflops(problem: Problem, winner: Winner) -> int | None:
+    """Operands that are all bytes have twice the 16-bit rate, also if the kernel makes them so."""
+    rate = next((rate for name, rate in _PEAK_TFLOPS.items() if re.search(rf"\b{name}\b", winner.gpu.name)), None)
+    all_bytes = all(ITEM_BYTES[spec.dtype] == 1 for spec in problem.input_specs.values())
+    rounds = problem.op.stand_in and winner.template not in families_of(problem.op.stand_in)
+    return 2 * rate if rate and (all_bytes or rounds) else rate
 
 
 def _place(key: Key) -> dict[str, Any]:
