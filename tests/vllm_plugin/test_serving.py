@@ -72,6 +72,14 @@ def test_activations_are_rounded_if_the_user_or_the_checkpoint_says_so(declared,
     assert 0.001 < errors.mean() < 0.05
 
 
+def test_activations_that_vllm_does_not_read_are_followed_layer_by_layer(in_vllm, tmp_path):
+    def declare(config, tensors):
+        config["quantization_config"] |= {"act_bits": 8, "dynamic": {r"+:.*\.k_proj": {"act_bits": 16}}}
+
+    served = in_vllm("serve", tiny_llama(tmp_path, "gptq", edit=declare).folder, ask=["activations"])
+    assert served.activations == [{"int8", None}]
+
+
 def test_a_misspelt_option_is_refused(in_vllm, tmp_path):
     with pytest.raises(RuntimeError, match=r"fp4.*fp8"):
         in_vllm("serve", tiny_llama(tmp_path, "gptq").folder, additional_config={"tunegen": {"activations": "fp4"}})

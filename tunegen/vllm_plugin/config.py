@@ -31,6 +31,7 @@ class TunegenQuantization(QuantizationConfig):
         config = {"quant_method": "awq" if "zero_point" in config else "gptq"} | config
         stock = get_quantization_config(_stock_name(config))
         made = gptq_config(stock, config) if config["quant_method"] == "gptq" else stock.from_config(config)
+        made.as_stated = config
         mix_into(made, _Watching)
         return made
 
@@ -45,5 +46,5 @@ class _Watching(QuantizationConfig):
         from tunegen.vllm_plugin.loading import watch
 
         method = super().get_quant_method(layer, prefix)
-        watch(layer, method)
+        watch(layer, prefix, method, self)
         return method

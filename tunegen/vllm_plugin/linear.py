@@ -36,7 +36,7 @@ def serve_linear(layer: nn.Module, method: Any, activations: str | None) -> None
     """Raises, with the layer as it was, if tunegen cannot serve it."""
     if any(layer.children()):
         raise InvalidValue("it transforms its input or its output")
-    method.form = _repack(layer, method, activations or versions.declared_activations(layer))
+    method.form = _repack(layer, method, activations)
     mix_into(method, ServedLinear)
     versions.take_plain_inputs(layer)
 

@@ -18,10 +18,10 @@ from vllm.platforms import current_platform
 
 from tunegen.errors import InvalidValue
 from tunegen.vllm_plugin import startup, versions
+from tunegen.vllm_plugin.activations import Activations
 from tunegen.vllm_plugin.experts import serve_experts
 from tunegen.vllm_plugin.gptq import GptqStorage
 from tunegen.vllm_plugin.linear import serve_linear
-from tunegen.vllm_plugin.options import read_options
 
 _LAYERS = (LinearBase, ParallelLMHead, RoutedExperts)
 _UNQUANTIZED = (type(None), UnquantizedLinearMethod, UnquantizedEmbeddingMethod, UnquantizedFusedMoEMethod)
@@ -31,6 +31,7 @@ _UNQUANTIZED = (type(None), UnquantizedLinearMethod, UnquantizedEmbeddingMethod,
 class _Load:
     """One model's progress. A layer that the model builds and then drops is not waited for."""
 
+    activations: Activations
     waiting: WeakSet[nn.Module] = field(default_factory=WeakSet)
     handed_back: dict[nn.Module, str] = field(default_factory=dict)
     started: float | None = None
@@ -39,13 +40,13 @@ class _Load:
 _loads: WeakKeyDictionary[nn.Module, _Load] = WeakKeyDictionary()
 
 
-def watch(layer: nn.Module, method: Any) -> None:
+def watch(layer: nn.Module, prefix: str, method: Any, quant_config: Any) -> None:
     """Called with each layer of a model that is being built, and the method that vLLM has chosen for it."""
     if isinstance(layer, _LAYERS) and not isinstance(method, _UNQUANTIZED):
         model, config = _model_being_built(), get_current_vllm_config()
-        read_options(config)  # a mistake there should not wait for the weights
-        _loads.setdefault(model, _Load()).waiting.add(layer)
-        method.process_weights_after_loading = functools.partial(_take, model, config, method)
+        activations = Activations(config, quant_config)  # a mistake in the options should not wait for the weights
+        _loads.setdefault(model, _Load(activations)).waiting.add(layer)
+        method.process_weights_after_loading = functools.partial(_take, model, config, method, prefix)
 
 
 def _model_being_built() -> Any:
@@ -55,14 +56,14 @@ def _model_being_built() -> Any:
     return [owner for frame in inside if isinstance(owner := frame.f_locals.get("self"), nn.Module)][-1]
 
 
-def _take(model: nn.Module, config: VllmConfig, method: Any, layer: nn.Module) -> None:
+def _take(model: nn.Module, config: VllmConfig, method: Any, prefix: str, layer: nn.Module) -> None:
     del method.process_weights_after_loading
     load = _loads[model]
     if load.started is None:
         load.started = time.perf_counter()
         load.waiting &= model.modules()
     try:
-        _serve(layer, method, config)
+        _serve(layer, method, config, load.activations.of(layer, prefix))
     except InvalidValue as error:
         if isinstance(method, GptqStorage):
             raise InvalidValue(f"tunegen cannot serve a layer: {error}. Nor can vLLM: {method.refusal}") from None
@@ -76,7 +77,7 @@ def _take(model: nn.Module, config: VllmConfig, method: Any, layer: nn.Module) -
         startup.finish(model, config, load.handed_back, load.started)
 
 
-def _serve(layer: nn.Module, method: Any, config: VllmConfig) -> None:
+def _serve(layer: nn.Module, method: Any, config: VllmConfig, activations: str | None) -> None:
     offload = config.offload_config
     if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
         raise InvalidValue("weights are offloaded to the CPU")
@@ -88,4 +89,4 @@ def _serve(layer: nn.Module, method: Any, config: VllmConfig) -> None:
     if isinstance(layer, RoutedExperts):
         serve_experts(layer, method, config)
     else:
-        serve_linear(layer, method, read_options(config).activations)
+        serve_linear(layer, method, activations)
