@@ -150,3 +150,4 @@ cpu_attn.ops.cpu_attention_with_kv_cache = _attend
 cpu_attn._get_attn_isa = lambda *_: "vec"
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 torch.ops._C.silu_and_mul = torch.ops._C.gelu_tanh_and_mul = None  # looked up, and never called
+torch.cpu._is_amx_tile_supported = lambda: False  # or dense layers would go to a compiled op
