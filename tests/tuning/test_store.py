@@ -20,6 +20,7 @@ from tunegen.tuning.schema import migrations
 from tunegen.tuning.store import Store
 from tunegen.winners import database
 from tunegen.winners.catalog import CATALOG
+from tunegen.winners.database import reading
 
 pytestmark = pytest.mark.usefixtures("toy")
 
@@ -215,3 +216,12 @@ def test_a_database_that_cannot_be_read_stops_a_command_and_warns_serving_once(c
         assert result.stderr == f"tunegen: cannot read the database {path}: permission denied\n"
     serving = python(SERVING, preexec_fn=obey_file_modes)
     assert (serving.stdout.split(), serving.stderr.count("permission denied")) == (["default"] * 2, 1)
+
+
+def test_the_same_benchmark_twice_in_a_second_is_kept_once(monkeypatch):
+    monkeypatch.setattr("tunegen.tuning.store.now", lambda: "2026-01-31T12:00:00Z")
+    with Store() as opened:
+        for _ in range(2):
+            opened.add_benchmark(problem(), H100, "peer", 2.0, 3.0)
+    with reading(opened.path) as connection:
+        assert connection.execute("SELECT name, chained_us, spaced_us FROM benchmarks").fetchall() == [("peer", 2, 3)]

@@ -124,10 +124,9 @@ class Store:
 
     def add_benchmark(self, problem: Problem, gpu: Gpu, name: str, chained_us: float, spaced_us: float) -> None:
         """What `name`, such as a peer, took at this problem's own `m`."""
-        row = dict(zip(KEY_COLUMNS, row_key(problem.op.name, problem.fields, gpu), strict=True))
-        times = {"name": name, "measured_at": now(), "chained_us": chained_us, "spaced_us": spaced_us}
-        with self._transaction():
-            self._db.table("benchmarks").insert(row | times, ignore=True)
+        row = [*row_key(problem.op.name, problem.fields, gpu), name, now(), chained_us, spaced_us]
+        with self._transaction():  # sqlite-utils would look for the rowid of a row that it ignored
+            self._db.execute(f"INSERT OR IGNORE INTO benchmarks VALUES ({', '.join('?' * len(row))})", row)
 
     def take(
         self, winners: Sequence[Winner], databases: Sequence[Path], rank: Callable[[Winner], Any]
