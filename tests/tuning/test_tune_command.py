@@ -7,12 +7,13 @@ import pytest
 from support.planted import GPU, THREADS, recording
 from support.recorded_measurer import RecordedMeasurer
 
+from tunegen.bench.suites import problems_of
 from tunegen.cli import main
 from tunegen.errors import InvalidValue
 from tunegen.kernels import driver
+from tunegen.kernels.candidate import Candidate
 from tunegen.tuning import api
 from tunegen.tuning.budget import Budget
-from tunegen.tuning.candidate import Candidate
 from tunegen.tuning.recordings import Recording
 from tunegen.tuning.search import study
 
@@ -169,3 +170,10 @@ def test_a_dry_run_compiles_for_an_op_in_the_middle_of_its_plan(tune, planted, t
     (tmp_path / "served").write_text("".join(json.dumps({"version": 1} | line) + "\n" for line in lines))
     plan = json.loads(tune("--workload", tmp_path / "served", "--dry-run", "--json")[1])
     assert {sample["template"] for sample in plan["compiled"]} == {"planted", "nvfp4_gemv"}
+
+
+def test_a_suite_is_planned_as_bench_runs_it(tune):
+    plan = json.loads(tune("--suite", "GEMV", "--dry-run", "--json")[1])
+    assert plan["problems"] == [each.fields for each in problems_of("gemv")]
+    assert "takes no --model, --shape" in tune("--suite", "gemv", "--shape", "1x64x64")[2]
+    assert "the suites are decode" in tune("--suite", "none")[2]

@@ -34,6 +34,20 @@ def _experts() -> Suite:
     return Suite("moe", [{"m": m, **layer} for layer in layers for m in (1, 4, 16, 64, 256, 2048)])
 
 
+def _untuned() -> Suite:
+    """Fused layers of real models. The predictor is judged on them, so `tuning_db/` must never hold their trials."""
+    layers = {
+        "Qwen2.5-1.5B": [(17920, 1536), (1536, 8960)],
+        "Qwen3-4B": [(6144, 2560), (19456, 2560), (2560, 9728)],
+        "Phi-3-mini": [(9216, 3072), (3072, 8192)],
+        "Gemma-2-9B": [(8192, 3584), (28672, 3584)],
+        "Llama-2-13B": [(15360, 5120)],
+        "Yi-34B": [(9216, 7168), (7168, 20480)],
+    }
+    sizes = [size for model in layers.values() for size in model]
+    return Suite("w4a16", [{"m": m, "n": n, "k": k} for n, k in sizes for m in (1, 8, 16, 64, 256)])
+
+
 _FP8_BLOCKS = {"format": "fp8", "scale_type": "float32"}  # what blocks of 128 x 128 are loaded as
 _GEMV_SHAPES = [(7168, 16384, 1), (4096, 7168, 8), (7168, 2048, 4)]
 _MM_FORMATS, _MM_SIZES = ("int8", "int4", "fp8", "fp16acc"), (1024, 2048, 4096)
@@ -42,6 +56,7 @@ SUITES = {
     "decode": _layers(1, 16),
     "batch": _layers(64, 256),
     "prefill": _layers(2048),
+    "untuned": _untuned(),
     "w4a8": _eight_bits("w4a8", [{"activations": "fp8"}, {"activations": "int8"}], 256, 2048),
     "w8a16": _eight_bits("w8a16", [_FP8_BLOCKS, {"format": "int8"}], 1, 16, 256, 2048),
     "experts": _experts(),

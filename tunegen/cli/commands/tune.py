@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
+from tunegen.bench.suites import problems_of
 from tunegen.cli import options
 from tunegen.cli.output import print_json, print_note
 from tunegen.errors import InvalidValue
@@ -32,6 +33,7 @@ def command(
     model: Annotated[str | None, Option(metavar="DIR", help="Tune every layer of this model, at every M.")] = None,
     tp: Annotated[int | None, Option(metavar="N", help="With --model: the tensor-parallel size. Else 1.")] = None,
     workload: Annotated[str | None, Option(metavar="FILE", help="Tune what TUNEGEN_WORKLOAD noted there.")] = None,
+    suite: Annotated[str | None, Option(metavar="NAME", help="Tune the problems of `bench --suite NAME`.")] = None,
     budget: Annotated[str | None, Option(metavar="N|TIME", help="For each problem: trials, or 90s, 5m, 1h.")] = None,
     refresh: Annotated[bool, Option("--refresh", help="Tune finished problems again.")] = False,
     templates: Annotated[
@@ -59,6 +61,9 @@ def command(
     """
     described = (model, shapes or None, op, format, group_size, zero_point, dtype, activations)
     mistakes = {
+        "--suite names its problems, so it takes no --model, --shape, --op or --workload": (
+            suite is not None and any(given is not None for given in (model, shapes or None, op, workload))
+        ),
         "--workload names its problems, so it takes no --model, --shape, --op or option for a field": (
             workload is not None and any(given is not None for given in described)
         ),
@@ -81,6 +86,10 @@ def command(
     if workload is not None:
         if not problems:
             raise InvalidValue(f"{workload} names no problem")
+    elif suite is not None:
+        flags = {"format": format, "zero_point": zero_point, "dtype": dtype, "activations": activations}
+        sizes = options.group_sizes(group_size)
+        problems = [problem for size in sizes for problem in problems_of(suite, group_size=size, **flags)]
     elif model is None:
         problems = options.problems_from(shapes, op, format, group_size, zero_point, dtype, activations)
     else:
