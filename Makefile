@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # Without its bytecode, each process that a test starts would compile vLLM and tunegen anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart test test-vllm lint tables restamp
+.PHONY: quickstart test test-vllm lint tables predictor restamp
 
 quickstart: .venv/installed
 	$(BIN)/python examples/quickstart.py
@@ -27,6 +27,11 @@ lint: .venv/installed-dev
 # FROM=other.db ships what was tuned elsewhere, with no GPU.
 tables: .venv/installed
 	$(BIN)/python scripts/make_tables.py $(BUDGET) $(if $(FROM),--from $(FROM))
+	$(MAKE) predictor
+
+# Fits the predictor to the winners and trials in tuning_db/. It needs no GPU.
+predictor: .venv/installed
+	$(BIN)/python scripts/make_predictor.py
 
 # After an edit to a template: keeps the shipped rows fresh whose binary and launch are the same. It needs no GPU.
 restamp: .venv/installed

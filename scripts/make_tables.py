@@ -54,7 +54,7 @@ def write_trials(gpu, trials, replace):
 
 
 def problem_key(row):
-    return families()[row.template].space.op, canonical(row.problem)
+    return row.op, canonical(row.problem)
 
 
 def make_table(scratch, budget):

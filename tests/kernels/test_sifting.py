@@ -5,7 +5,7 @@ import pytest
 
 from tunegen.kernels import sifting
 from tunegen.kernels.gpus import Gpu
-from tunegen.kernels.sifting import accepted_configs
+from tunegen.kernels.sifting import Part, accepted_configs
 from tunegen.ops import families, get_op
 
 TEN_MILLION = dict.fromkeys("ABCDEFG", tuple(range(10)))
@@ -23,6 +23,19 @@ def test_a_built_in_space_is_sifted_whole_and_in_order():
     assert found == sorted(found, key=lambda config: [values.index(config[knob]) for knob, values in knobs.items()])
     near = [config | {knob: value} for config in found[::100] for knob, values in knobs.items() for value in values]
     assert [config in found for config in near] == [family.is_promising(problem, gpu, config) for config in near] != []
+
+
+@pytest.mark.parametrize("needed", [0, 2, 5])
+@pytest.mark.parametrize("among", [2, 7])
+def test_the_parts_of_a_space_have_each_config_once_and_share_them_out(needed, among):
+    def judge(chosen):
+        return None if len(chosen) < needed else sum(list(chosen.values())[:needed]) % 3 != 1
+
+    knobs = dict.fromkeys("ABCDE", tuple(range(6)))
+    whole = [tuple(config.values()) for config in accepted_configs(knobs, judge, 50_000)]
+    parts = [accepted_configs(knobs, judge, 50_000, Part(number, among)) for number in range(among)]
+    assert sorted(tuple(config.values()) for part in parts for config in part) == whole
+    assert max(map(len, parts)) < 1.5 * len(whole) / among
 
 
 def test_a_verdict_on_the_first_knob_holds_for_every_completion():

@@ -3,8 +3,8 @@
 import time
 from pathlib import Path
 
+from tunegen.kernels.candidate import Candidate
 from tunegen.kernels.gpus import Gpu
-from tunegen.tuning.candidate import Candidate
 from tunegen.tuning.measuring.gpu_measurer import GpuMeasurer
 from tunegen.tuning.recordings import Recording
 

@@ -3,9 +3,9 @@
 import hashlib
 from collections.abc import Sequence
 
+from tunegen.kernels.candidate import Candidate
 from tunegen.kernels.gpus import Gpu
 from tunegen.problems import Problem
-from tunegen.tuning.candidate import Candidate
 from tunegen.tuning.measuring import Laps, Measurement, Race, Status
 from tunegen.tuning.recordings import Recording
 from tunegen.tuning.search import PENDING

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from support.stored_rows import DEFAULT, H200, problem, store, table, trial, winner
 
+from tunegen.ops import get_op
 from tunegen.tuning.kept_trials import KeptTrial, read_kept, write_kept
 from tunegen.winners.freshness import restamped
 from tunegen.winners.tables import read_table
@@ -57,9 +58,18 @@ def test_what_was_measured_with_other_code_is_not_shipped(script, shipped):
 
 def test_kept_values_keep_their_types(tmp_path):
     values = [2, 0.5, True, "true", "1", "", "a,b"]
-    trials = [KeptTrial(problem().fields, "toy", DEFAULT | {"UNPACK": v}, "ok", 2.0, None, "2026") for v in values]
+    configs = [DEFAULT | {"UNPACK": value} for value in values]
+    trials = [KeptTrial("w4a16", problem().fields, "toy", config, "ok", 2.0, None, "2026") for config in configs]
     write_kept(tmp_path, trials)
     assert sorted(repr(each.config["UNPACK"]) for each in read_kept(tmp_path)) == sorted(map(repr, values))
+
+
+def test_trials_of_a_stand_ins_family_are_kept_under_the_op_that_they_were_for(script, shipped):
+    rounding = get_op("w4a8").problem(**problem().fields)
+    database = store(winner(), trial(time_us=7.0), trial(time_us=8.0, op="w4a8", problem=rounding.fields))
+    script("make_tables.py", "--from", database)
+    kept = read_kept(shipped / "trials/h100-80gb-hbm3")
+    assert {each.op: each.chained_us for each in kept} == {"w4a16": 7.0, "w4a8": 8.0}
 
 
 def test_restamping_follows_a_rename_and_names_a_real_change(script, shipped, toy, capsys):

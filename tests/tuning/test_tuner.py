@@ -8,8 +8,10 @@ import optuna
 import pytest
 from support.planted import GPU, THREADS, recording
 from support.recorded_measurer import RecordedMeasurer
+from support.stored_rows import H100
 
 import tunegen
+from tunegen.kernels.candidate import Candidate
 from tunegen.ops import get_op
 from tunegen.tuning import api
 from tunegen.tuning.budget import Budget
@@ -222,3 +224,22 @@ def test_an_op_keeps_its_own_field_named_sampler(store, tmp_path, monkeypatch, g
     tunegen.load_folder(path.parent)
     monkeypatch.setattr(api, "on_current_device", lambda timeout: Watched())
     assert tunegen.tune("triple", m=8, n=64, budget=2, sampler=given).problem["sampler"] == field
+
+
+def test_a_config_that_the_prefer_lines_pass_over_can_still_win(store):
+    measurer = Watched(best=64)
+    measurer.candidates = lambda problem, families: [
+        each for each in recording().candidates if each.config["THREADS"] >= 512
+    ]
+    (outcome,) = tune(store, measurer, trials=64)
+    assert outcome.winner.config["THREADS"] == 64
+
+
+def test_rounding_x_never_wins_against_a_faster_16_bit_winner_that_the_search_missed():
+    rounding = get_op("w4a8").problem(m=2048, n=4096, k=4096)
+    exact, default = (tunegen.lookup(op, m=2048, n=4096, k=4096, gpu="H100")[:2] for op in ("w4a16", "w4a8"))
+    measurer = RecordedMeasurer(Recording([(Candidate(*default), 2.0), (Candidate(*exact), 1.0)]), H100)
+    measurer.candidates = lambda problem, families: [Candidate(*default)]
+    with Store() as store:
+        (outcome,) = Tuner(store, measurer, TuneSettings(Budget(1))).tune([rounding])
+    assert (outcome.winner.template, outcome.winner.default_us) == ("w4a16_wgmma", 2.0)

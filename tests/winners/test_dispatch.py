@@ -69,7 +69,7 @@ def test_a_name_with_another_sm_count_or_architecture_is_another_gpu():
 
 @pytest.mark.parametrize("m", [1, 15, 17, 24, 33, 2001])
 def test_an_untuned_m_never_gets_a_neighbours_illegal_kernel(m, monkeypatch):
-    monkeypatch.setattr(dispatch, "FARTHEST_ROW", 100)
+    monkeypatch.setattr(dispatch, "FARTHEST", 100)
     store(winner(problem(16), tile=16), winner(problem(32), tile=32))
     choice = tunegen.lookup(m=m, n=4096, k=4096, gpu="H100")
     assert choice.config["TILE"] == (16 if m <= 16 else 32 if m <= 32 else 64)

@@ -11,15 +11,17 @@ from typing import Any
 import jinja2
 
 from tunegen.errors import InvalidValue
+from tunegen.files import TEMPLATES
 from tunegen.kernels import hashes
 from tunegen.kernels.compile_options import CompileOptions
 from tunegen.kernels.gpus import Gpu
 from tunegen.kernels.launch import ROWS, Launch, Pass, TensorMap
 from tunegen.kernels.origins import ORIGIN, with_line_directives
-from tunegen.kernels.sifting import MOST_CANDIDATES, Judge, accepted_configs
+from tunegen.kernels.sifting import MOST_CANDIDATES, WHOLE, Judge, Part, accepted_configs
 from tunegen.kernels.space import Config, Space
 from tunegen.kernels.templating import Illegal, environment, located_errors, make_launch, require
 from tunegen.kernels.text import read_source
+from tunegen.kernels.tiling import Outline
 from tunegen.kernels.unchosen import UNCHOSEN, KnobNeeded, raise_if_a_knob_is_needed
 from tunegen.problems import Problem
 
@@ -54,6 +56,10 @@ class Family:
     options: CompileOptions = field(default_factory=CompileOptions)
     vital_variants: tuple[str, ...] = ()  # those that code cannot serve if it is the same with and without them
 
+    @property
+    def is_built_in(self) -> bool:
+        return self.template_path.parent == TEMPLATES
+
     def render(self, problem: Problem, gpu: Gpu, config: Config, mark: Marker | None = None) -> Kernel:
         """Raises `Illegal`, with the template's reason, for a config that cannot run here."""
         if fault := self.space.fault(config):
@@ -70,9 +76,26 @@ class Family:
         """Legal, and it also meets the template's `prefer` lines: it suits this problem."""
         return self._accepts(problem, gpu, config, promising=True)
 
-    def candidates(self, problem: Problem, gpu: Gpu, promising: bool, most: int = MOST_CANDIDATES) -> list[Config]:
+    def candidates(
+        self, problem: Problem, gpu: Gpu, promising: bool, most: int = MOST_CANDIDATES, part: Part = WHOLE
+    ) -> list[Config]:
         """The promising configs, or the legal ones. If there are more than `most`, a sample of them."""
-        return accepted_configs(self.space.knobs, self._judge(problem, gpu, promising), most)
+        return accepted_configs(self.space.knobs, self._judge(problem, gpu, promising), most, part)
+
+    def outliner(self, problem: Problem, gpu: Gpu) -> Callable[[Config, bool], Outline | None]:
+        """For points of the space: the outline of one that is legal, or if asked promising, and None for any other."""
+        legal = self.names(problem, gpu)
+        names = {False: legal, True: legal | {"prefer": require}}
+
+        def outline(config: Config, promising: bool) -> Outline | None:
+            try:
+                stated = self._outline({**names[promising], **config})
+                require_of_gpu(stated.passes, gpu)
+            except Illegal:
+                return None
+            return stated
+
+        return outline
 
     def names(self, problem: Problem, gpu: Gpu) -> dict[str, Any]:
         """What a template sees besides its knobs. `M` is the top of the bucket; the kernel gets the true `m`."""
@@ -80,7 +103,7 @@ class Family:
         return values | {"gpu": gpu, "prefer": lambda condition, reason: "", "mark": lambda phase: _NO_MARK}
 
     def _kernel(self, problem: Problem, gpu: Gpu, config: Config, mark: Marker | None = None) -> Kernel:
-        knobs = {knob: config[knob] for knob in self.space.knobs}
+        knobs = self.space.in_order(config)
         return Kernel(self.name, knobs, *self._render(problem, self.names(problem, gpu) | knobs, mark))
 
     def _accepts(self, problem: Problem, gpu: Gpu, config: Config, promising: bool) -> bool:
@@ -98,18 +121,13 @@ class Family:
         return None
 
     def _judge(self, problem: Problem, gpu: Gpu, promising: bool) -> Judge:
-        names = self.names(problem, gpu) | dict.fromkeys(self.space.knobs, UNCHOSEN)
-        if promising:
-            names["prefer"] = require
+        outline, unchosen = self.outliner(problem, gpu), dict.fromkeys(self.space.knobs, UNCHOSEN)
 
         def verdict(chosen: Config) -> bool | None:
             try:
-                require_of_gpu(self._stated_passes({**names, **chosen}), gpu)
-            except Illegal:
-                return False
+                return outline({**unchosen, **chosen}, promising) is not None
             except KnobNeeded:
                 return None
-            return True
 
         return verdict
 
@@ -118,8 +136,8 @@ class Family:
         with located_errors(self.template_path):
             return environment(self.template_path.parent).get_template(self.template_path.name)
 
-    def _stated_passes(self, names: dict[str, Any]) -> list[Pass]:
-        """Run the template as far as its launch."""
+    def _outline(self, names: dict[str, Any]) -> Outline:
+        """Run the template as far as its first text after the launch. Parts imported beyond that are not compiled."""
         context = self._template.new_context({**self._template.globals, **names}, shared=True)
         try:
             for _ in self._template.root_render_func(context):
@@ -131,7 +149,7 @@ class Family:
             raise_if_a_knob_is_needed(error)
             with located_errors(self.template_path):
                 raise
-        return self._passes(context.vars)
+        return Outline(self._passes(context.vars), context.vars.get("tilings", []))
 
     def _render(self, problem: Problem, names: dict[str, Any], mark: Marker | None) -> Rendered:
         with located_errors(self.template_path):

@@ -61,6 +61,15 @@ class Space:
                 return f"{knob} must be one of {', '.join(map(str, values))}, not {given!r}"
         return None
 
+    def in_order(self, config: Config) -> Config:
+        """Its values for this space's knobs, in their order."""
+        return {knob: config[knob] for knob in self.knobs}
+
+    def variations(self, config: Config) -> list[Config]:
+        """The configs that differ from this one in one knob."""
+        changes = ((knob, value) for knob, values in self.knobs.items() for value in values if value != config[knob])
+        return [{**config, knob: value} for knob, value in changes]
+
     def distance(self, a: Config, b: Config) -> int:
         return sum(abs(values.index(a[knob]) - values.index(b[knob])) for knob, values in self.knobs.items())
 

@@ -15,6 +15,7 @@ from tunegen.files import TEMPLATES
 from tunegen.kernels.launch import Argument, Extent, Launch, Number, Pass, PerRows, TensorMap, extent_at
 from tunegen.kernels.origins import TaggingCodeGenerator
 from tunegen.kernels.text import read_source
+from tunegen.kernels.tiling import Tiling
 from tunegen.problems import Problem, Scalar
 
 _MOST_THREADS, _MOST_THREADS_ALONG_Z = 1024, 64
@@ -173,7 +174,7 @@ def environment(folder: Path) -> jinja2.Environment:
     if folder != TEMPLATES:
         env.code_generator_class = TaggingCodeGenerator
     helpers: list[Any] = [require, kernel, per_rows, number, zeroed, tensor_map, ceil_div, round_up, min, max]
-    env.globals |= {helper.__name__: helper for helper in helpers}
+    env.globals |= {helper.__name__: helper for helper in helpers} | {"tiling": Tiling}
     return env
 
 

@@ -9,10 +9,10 @@ from contextlib import closing
 from typing import NamedTuple
 
 from tunegen.kernels import driver
+from tunegen.kernels.candidate import Candidate
 from tunegen.kernels.compiler import Binary
 from tunegen.kernels.gpus import ARCH_WITHOUT_A_GPU, Gpu
 from tunegen.problems import Problem
-from tunegen.tuning.candidate import Candidate
 from tunegen.tuning.measuring.compile_pool import CompilePool
 from tunegen.tuning.settings import TuneSettings
 from tunegen.winners.defaults import nothing_legal

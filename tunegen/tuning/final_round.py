@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from tunegen.errors import TunegenError
-from tunegen.tuning.candidate import Candidate
+from tunegen.kernels.candidate import Candidate
 from tunegen.tuning.history import candidate_of, latest, score
 from tunegen.tuning.measuring import Laps, Measurement, Status
 from tunegen.tuning.store import Trial
@@ -26,10 +26,11 @@ class Baselines(NamedTuple):
     stored: Candidate | None
     default: Candidate | None
     default_may_win: bool  # not if its family was left out of the search
+    stand_in: Candidate | None = None  # what serves the more exact op: a permission must not make a call slower
 
     @property
     def candidates(self) -> list[Candidate]:
-        return [each for each in (self.stored, self.default) if each]
+        return [each for each in (self.stored, self.stand_in, self.default) if each]
 
     def may_win(self, candidate: Candidate) -> bool:
         return self.default_may_win or candidate != self.default or candidate == self.stored

@@ -7,18 +7,19 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
-from tunegen.ops import families_of
+from tunegen.kernels.candidate import Candidate
+from tunegen.kernels.family import Family
 from tunegen.problems import Problem
 from tunegen.tuning.budget import neighbours
-from tunegen.tuning.candidate import Candidate
 from tunegen.tuning.measuring import Measurer, Status
 from tunegen.tuning.store import Store, Trial
 from tunegen.winners.catalog import CATALOG
+from tunegen.winners.defaults import presets_by_distance
 from tunegen.winners.freshness import restamped
 from tunegen.winners.winner import Winner
 
 _FINALISTS_A_NEIGHBOUR = 3
-_NEAREST_WINNERS = 6
+_PREDICTED, _NEAREST_WINNERS = 12, 4
 _PRESETS_A_FAMILY = 2
 _LONGEST_PAUSE_SECONDS = 30  # a longer gap between two trials was not spent searching
 
@@ -87,18 +88,20 @@ class History:
     def has_neighbour(self, problem: Problem) -> bool:
         return any(self._store.winner(neighbour, self._gpu) for neighbour in neighbours(problem))
 
-    def starts(self, problem: Problem) -> Iterator[Candidate]:
-        """What did well on similar problems. Not all of it is legal here."""
+    def starts(self, problem: Problem, families: Sequence[Family]) -> Iterator[Candidate]:
+        """What did well on similar problems, or is predicted to. Not all of it is legal here."""
         for neighbour in neighbours(problem):
             trials = self._store.trials(neighbour, self._gpu)
             finalists = [trial for trial in trials if trial.status == Status.FINAL and trial.run == trials[-1].run]
             yield from map(candidate_of, sorted(finalists, key=score)[:_FINALISTS_A_NEIGHBOUR])
-        nearest = CATALOG.at(self._store.path).nearest_winners(problem, self._gpu)
-        yield from map(candidate_of, itertools.islice(nearest, _NEAREST_WINNERS))
-        for name, family in families_of(problem.op).items():
-            presets = sorted(family.space.presets, key=lambda preset: problem.distance(preset.near))
-            yield from (Candidate(name, preset.config) for preset in presets[:_PRESETS_A_FAMILY])
-            yield Candidate(name, family.space.default)
+        catalog = CATALOG.at(self._store.path)
+        predicted = catalog.likely_fastest(problem, self._gpu, families)
+        yield from predicted[:_PREDICTED]
+        yield from map(candidate_of, itertools.islice(catalog.nearest_winners(problem, self._gpu), _NEAREST_WINNERS))
+        for family in families:
+            yield from itertools.islice((each for each in predicted if each.family == family.name), 1)
+            yield from (preset for _, preset in presets_by_distance(problem, [family])[:_PRESETS_A_FAMILY])
+            yield Candidate(family.name, family.space.default)
 
     def _is_current(self, problem: Problem, row: Trial | Winner) -> bool:
         code_hash = self._measurer.code_hash(problem, candidate_of(row))

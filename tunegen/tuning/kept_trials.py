@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from tunegen import files
 from tunegen.kernels.gpus import Gpu
 from tunegen.kernels.space import Config, KnobValue
-from tunegen.ops import families
+from tunegen.ops import OPS, families_of
 from tunegen.winners.database import KEY_COLUMNS, reading
 from tunegen.winners.tables import canonical
 from tunegen.winners.upgrading import Fields, upgraded_config, upgraded_fields, upgraded_key
@@ -22,6 +22,7 @@ _OUTCOME = ("status", "chained_us", "spaced_us", "measured")
 
 
 class KeptTrial(NamedTuple):
+    op: str
     problem: Fields
     template: str
     config: Config
@@ -38,15 +39,14 @@ def folder_of(table: Path) -> Path:
 
 def read_kept(folder: Path) -> list[KeptTrial]:
     """Upgraded, as stored rows are."""
-    return [trial for name in families() for trial in _read(folder / f"{name}.csv")]
+    return [trial for (op, name), path in _files(folder).items() for trial in _read(path, op, name)]
 
 
 def write_kept(folder: Path, trials: Iterable[KeptTrial]) -> None:
     """In the place of all that the folder held. Of two trials of one config, the later in `trials` is kept."""
-    last = {(canonical(each.problem), each.template, canonical(each.config)): each for each in trials}
-    for name in families():
-        path, own = folder / f"{name}.csv", [trial for trial in last.values() if trial.template == name]
-        if own:
+    last = {(each.op, canonical(each.problem), each.template, canonical(each.config)): each for each in trials}
+    for (op, name), path in _files(folder).items():
+        if own := [trial for trial in last.values() if (trial.op, trial.template) == (op, name)]:
             folder.mkdir(parents=True, exist_ok=True)
             files.write_atomically(path, _as_csv(own).encode())
         else:
@@ -61,23 +61,31 @@ def trials_in(database: Path) -> Iterator[tuple[Gpu, KeptTrial]]:
         rows = connection.execute(query) if connection else []
         for *stored, template, config, status, chained_us, spaced_us, when in rows:
             (op, _, name, arch, sms), fields = upgraded_key(tuple(stored))
-            if template in families() and families()[template].space.op == op:
+            if op in OPS and template in families_of(OPS[op]):
                 knobs = upgraded_config(op, template, json.loads(config))
-                trial = KeptTrial(fields, template, knobs, status, chained_us, spaced_us, when[:10])
+                trial = KeptTrial(op, fields, template, knobs, status, chained_us, spaced_us, when[:10])
                 yield Gpu(name, arch, sms), trial
 
 
-def _read(path: Path) -> Iterator[KeptTrial]:
+def _files(folder: Path) -> dict[tuple[str, str], Path]:
+    """By op and family. A family that stands in for another op's has a file for that op, too."""
+    return {
+        (op.name, name): folder / (f"{name}.csv" if family.space.op == op.name else f"{op.name}.{name}.csv")
+        for op in OPS.values()
+        for name, family in families_of(op).items()
+    }
+
+
+def _read(path: Path, op: str, name: str) -> Iterator[KeptTrial]:
     if not path.exists():
         return
-    name, op = path.stem, families()[path.stem].space.op
     for line in csv.DictReader(io.StringIO(path.read_text())):
         status, chained, spaced, measured = (line.pop(column) for column in _OUTCOME)
         values: dict[str, Any] = {column: _value(cell) for column, cell in line.items() if cell}
         fields = upgraded_fields(op, {column: value for column, value in values.items() if not column.isupper()})
         config = upgraded_config(op, name, {column: value for column, value in values.items() if column.isupper()})
         times = [float(time) if time else None for time in (chained, spaced)]
-        yield KeptTrial(fields, name, config, status, times[0], times[1], measured)
+        yield KeptTrial(op, fields, name, config, status, times[0], times[1], measured)
 
 
 def _as_csv(trials: list[KeptTrial]) -> str:

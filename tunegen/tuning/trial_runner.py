@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
 
+from tunegen.kernels.candidate import Candidate
 from tunegen.problems import Problem
 from tunegen.tuning.budget import Budget
-from tunegen.tuning.candidate import Candidate
 from tunegen.tuning.history import candidate_of, latest, seconds_spent
 from tunegen.tuning.measuring import Measurement, Measurer
 from tunegen.tuning.search import Search

@@ -1,17 +1,18 @@
 """Tune a list of problems with one measurer: skip what is finished, resume what is not, and lose none to another."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
 from tunegen.errors import TunegenError
+from tunegen.kernels.candidate import Candidate
 from tunegen.kernels.gpus import Gpu
+from tunegen.ops import families_of
 from tunegen.problems import Problem
 from tunegen.tuning.budget import neighbours
-from tunegen.tuning.candidate import Candidate
 from tunegen.tuning.final_round import Baselines, run_final_round
 from tunegen.tuning.history import History, candidate_of, latest
 from tunegen.tuning.measuring import Measurer
@@ -24,6 +25,7 @@ from tunegen.winners.catalog import CATALOG
 from tunegen.winners.defaults import default_config, nothing_legal
 from tunegen.winners.winner import Winner
 
+_VARIED = 6  # of the starts
 _LEAST_INVERSION = 1.02  # two final rounds of one kernel can differ by as much
 
 
@@ -126,15 +128,22 @@ class Tuner:
     def _baselines(self, problem: Problem) -> Baselines:
         held, default = self._store.winner(problem, self._measurer.gpu), self._default(problem)
         stored = self._legal(problem, candidate_of(held)) if held else None
-        return Baselines(stored, default, default is not None and default.family in self._settings.families(problem))
+        families = self._settings.families(problem)
+        default_may_win = default is not None and default.family in families
+        return Baselines(stored, default, default_may_win, self._stand_in(problem, families))
+
+    def _stand_in(self, problem: Problem, families: Sequence[str]) -> Candidate | None:
+        if problem.stand_in is None:
+            return None
+        family, config, *_ = CATALOG.at(self._store.path).choose(problem.stand_in, self._measurer.gpu)
+        return self._legal(problem, Candidate(family, config)) if family in families else None
 
     def _search(self, runner: TrialRunner, baselines: Baselines) -> None:
         problem = runner.problem
-        families = self._settings.families(problem)
+        known, families = families_of(problem.op), self._settings.families(problem)
         self._on_progress(problem, 0)
-        hints = (*baselines.candidates, *self._history.starts(problem))
-        distinct = {each.key: each for each in hints if each.family in families}
-        starts = list(filter(None, runner.threads.map(lambda each: self._legal(problem, each), distinct.values())))
+        hints = (*baselines.candidates, *self._history.starts(problem, [known[name] for name in families]))
+        starts = self._all_legal(runner, (each for each in hints if each.family in families))
         candidates = self._sifted.pop(problem).result()
         if not candidates:
             raise nothing_legal(problem, self._measurer.gpu, families)
@@ -144,8 +153,15 @@ class Tuner:
             write_sweep(self._settings.record, rows)
         else:
             seed = len(self._store.trials(problem, self._measurer.gpu))  # so that a refresh looks elsewhere
-            search = Search([*candidates, *starts], starts, seed, self._settings.sampler)
+            outsiders = self._outsiders(runner, starts, candidates)
+            search = Search([*candidates, *starts, *outsiders], starts, seed, self._settings.sampler, outsiders)
             runner.search(search, self._settings.budget_for(self._history.has_neighbour(problem)))
+
+    def _outsiders(self, runner: TrialRunner, starts: list[Candidate], candidates: list[Candidate]) -> list[Candidate]:
+        """Legal variations of the first starts that the `prefer` lines pass over: a rule can be wrong."""
+        inside, known = {*candidates, *starts}, families_of(runner.problem.op)
+        varied = (Candidate(name, each) for name, own in starts[:_VARIED] for each in known[name].space.variations(own))
+        return self._all_legal(runner, (each for each in varied if each not in inside))
 
     def _finish(self, runner: TrialRunner, baselines: Baselines) -> Outcome:
         statuses = Counter(trial.status for trial in latest(runner.trials))
@@ -161,6 +177,10 @@ class Tuner:
             family, config = default_config(problem, self._measurer.gpu)
             return self._legal(problem, Candidate(family.name, config))
         return None
+
+    def _all_legal(self, runner: TrialRunner, candidates: Iterable[Candidate]) -> list[Candidate]:
+        verdicts = runner.threads.map(lambda each: self._legal(runner.problem, each), dict.fromkeys(candidates))
+        return list(filter(None, verdicts))
 
     def _legal(self, problem: Problem, candidate: Candidate) -> Candidate | None:
         return None if self._measurer.code_hash(problem, candidate) is None else candidate

@@ -1,4 +1,4 @@
-"""`vllm serve MODEL --quantization tunegen`. docs/vllm.md says how the parts fit."""
+"""`vllm serve MODEL --quantization tunegen`. docs/vllm-plugin.md says how the parts fit."""
 
 NAME = "tunegen"
 

@@ -3,13 +3,17 @@
 import functools
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from tunegen.files import StrPath, database_path
+from tunegen.kernels.candidate import Candidate
+from tunegen.kernels.family import Family
 from tunegen.kernels.gpus import Gpu
 from tunegen.ops import folders, get_family, get_op
+from tunegen.predictor.model import shipped_predictor
+from tunegen.predictor.ranking import Ranking
 from tunegen.problems import Problem
 from tunegen.winners import dispatch
 from tunegen.winners.database import StoredWinners, Unreadable, best_finalists
@@ -17,7 +21,7 @@ from tunegen.winners.dispatch import Choice
 from tunegen.winners.filters import GpuNames, gpus_of, key_filter
 from tunegen.winners.freshness import kernel_of
 from tunegen.winners.gpu_names import find_gpu
-from tunegen.winners.nearest import nearest_keys
+from tunegen.winners.nearest import nearest_keys, neighbours_of
 from tunegen.winners.sources import Rows, Sources, table_rows
 from tunegen.winners.tables import Key, in_order
 from tunegen.winners.winner import Winner
@@ -79,6 +83,11 @@ class Catalog:
         """The op's winners on this architecture: this GPU's first, and the nearest first."""
         sources = self._sources
         return sources.rows_of(nearest_keys(problem.bucketed(), gpu, sources.fields_by_key))
+
+    def likely_fastest(self, problem: Problem, gpu: Gpu, families: Sequence[Family]) -> list[Candidate]:
+        """The shortlisted configs that suit the problem, by their predicted time."""
+        neighbours = neighbours_of(problem, gpu, self._sources)
+        return Ranking(shipped_predictor(), problem, gpu).fastest_first(families, True, neighbours)
 
     def visible_winners(self, gpu: GpuNames = None, op: str | None = None, mine: bool = False) -> list[Winner]:
         """For each problem and GPU, the row that lookup takes; if it can take none, the first that it tries.

@@ -9,8 +9,11 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from tunegen.errors import InvalidValue, TunegenError
 from tunegen.files import StrPath, database_path
+from tunegen.kernels.space import Config, KnobValue
 from tunegen.winners.tables import Key, winner_from
 from tunegen.winners.winner import Winner
 
@@ -18,9 +21,12 @@ APPLICATION_ID = int.from_bytes(b"tgen")
 VERSION = 2
 BUSY_SECONDS = 120
 MOST_WINNERS = 250_000  # a reader holds them all
+_LATEST_TRIALS = 300
 
 KEY_COLUMNS = ("op", "problem", "gpu", "arch", "sms")
 WINNER_COLUMNS = (*KEY_COLUMNS, *(name for name in Winner.__annotations__ if name not in KEY_COLUMNS))
+
+_parse_config = msgspec.json.Decoder(dict[str, KnobValue]).decode
 
 
 class NotSqlite(InvalidValue):
@@ -148,6 +154,16 @@ class StoredWinners(Mapping[Key, Winner]):
 
     def __len__(self) -> int:
         return len(self._rows)
+
+    def timed_trials(self, key: Key) -> list[tuple[str, Config, float]]:
+        """The template, config and time of a problem's last few, in order. They are read from the file as it is now."""
+        query = f"""SELECT template, config, time_us FROM trials WHERE ({", ".join(KEY_COLUMNS)}) = (?, ?, ?, ?, ?)
+            AND time_us > 0 ORDER BY run DESC, number DESC LIMIT {_LATEST_TRIALS}"""
+        # They only refine a guess, which a file that has since been damaged must not stop.
+        with suppress(TunegenError, ValueError, TypeError), reading(self._path) as connection:
+            rows = connection.execute(query, key).fetchall() if connection else []
+            return [(name, _parse_config(config), float(time)) for name, config, time in reversed(rows)]
+        return []
 
 
 def best_finalists(path: Path, template: str) -> dict[Key, Winner]:

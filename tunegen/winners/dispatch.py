@@ -1,4 +1,4 @@
-"""Which kernel serves a problem: an exact row, else a near row, else the default."""
+"""Which kernel serves a problem: an exact row, else the predictor's choice or, for a user's family, a near row."""
 
 import itertools
 from collections.abc import Iterable
@@ -8,15 +8,13 @@ from tunegen.kernels.gpus import Gpu
 from tunegen.kernels.space import Config
 from tunegen.ops import families_of
 from tunegen.problems import Problem
-from tunegen.winners.defaults import default_config
+from tunegen.winners.defaults import best_guess, competitors, default_config
 from tunegen.winners.freshness import is_known_fresh
-from tunegen.winners.nearest import nearest_keys
+from tunegen.winners.nearest import FARTHEST, nearest_keys, neighbours_of
 from tunegen.winners.sources import Sources
 from tunegen.winners.tables import row_key
 from tunegen.winners.winner import Winner
 
-FARTHEST_ROW = 3.0
-"""Beyond this `Problem.distance`, a winner that does not suit a problem is a worse guess than the default."""
 _MOST_ROWS_TRIED = 64  # near, and then far: each costs a run of its template, which a first call waits for
 
 
@@ -35,14 +33,29 @@ def choose(problem: Problem, gpu: Gpu, sources: Sources) -> Choice:
     for winner in sources.rows_of([row_key(problem.op.name, problem.fields, gpu)]):
         if (config := _legal_config(winner, problem, gpu)) is not None:
             return Choice(winner.template, config, winner.time_us, "exact" if is_known_fresh(winner) else "stale")
-    guess = _guess(problem, gpu, sources)
-    if (stand_in := problem.stand_in) and guess.template in families_of(stand_in.op):  # its own rows know better
-        template, config, _, match = choose(stand_in, gpu, sources)
-        return Choice(template, config, None, "default" if match == "default" else "nearest")
-    return guess
+    is_predicted = any(family.is_built_in for family in competitors(problem, sources.template))
+    guess = (_predict if is_predicted else _borrow)(problem, gpu, sources)
+    stand_in = problem.stand_in
+    if guess and not (stand_in and guess.template in families_of(stand_in.op)):
+        return guess
+    assert stand_in
+    template, config, _, match = choose(stand_in, gpu, sources)  # its own rows know better
+    return Choice(template, config, None, "default" if match == "default" else "nearest")
 
 
-def _guess(problem: Problem, gpu: Gpu, sources: Sources) -> Choice:
+def _predict(problem: Problem, gpu: Gpu, sources: Sources) -> Choice | None:
+    """The predictor cannot judge a family of the user's, so one that won the nearest problem serves this one too."""
+    neighbours = neighbours_of(problem, gpu, sources)
+    for name, config in (neighbour.winner for neighbour in neighbours[:1]):
+        family = families_of(problem.op).get(name)
+        if family and not family.is_built_in and family.is_legal(problem, gpu, config):
+            return Choice(name, family.space.in_order(config), None, "nearest")
+    guess = best_guess(problem, gpu, sources.template, neighbours)
+    has_rows = any((op, arch) == (problem.op.name, gpu.arch) for op, _, _, arch, _ in sources.fields_by_key)
+    return guess and Choice(*guess, None, "nearest" if has_rows else "default")
+
+
+def _borrow(problem: Problem, gpu: Gpu, sources: Sources) -> Choice:
     """Tiles that fill the GPU for one shape can leave half of it idle for the next, so rows that suit go first."""
     families = families_of(problem.op)
 
@@ -50,7 +63,7 @@ def _guess(problem: Problem, gpu: Gpu, sources: Sources) -> Choice:
         return winner.template in families and families[winner.template].is_promising(problem, gpu, winner.config)
 
     distances = nearest_keys(problem, gpu, sources.fields_by_key)
-    near = [key for key, distance in distances.items() if distance <= FARTHEST_ROW]
+    near = [key for key, distance in distances.items() if distance <= FARTHEST]
     tried = dict.fromkeys([*near[:_MOST_ROWS_TRIED], *itertools.islice(distances, _MOST_ROWS_TRIED)])
     # A user's row that is merely legal is still their choice. A shipped one is a worse guess than a preset that suits.
     rows = itertools.chain(filter(suits, sources.rows_of(tried)), sources.rows_of(near, shipped=False))
@@ -71,8 +84,7 @@ def _first_legal(rows: Iterable[Winner], problem: Problem, gpu: Gpu) -> Choice |
 
 
 def _legal_config(winner: Winner, problem: Problem, gpu: Gpu) -> Config | None:
-    """With the knobs in their space's order."""
     family = families_of(problem.op).get(winner.template)
     if family is None or not family.is_legal(problem, gpu, winner.config):
         return None
-    return {knob: winner.config[knob] for knob in family.space.knobs}
+    return family.space.in_order(winner.config)

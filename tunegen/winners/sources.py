@@ -6,9 +6,10 @@ from contextlib import suppress
 
 from tunegen import files
 from tunegen.files import StrPath
+from tunegen.kernels.candidate import Candidate
 from tunegen.winners.database import NotSqlite, StoredWinners, reading
 from tunegen.winners.tables import Key, key_of, read_table
-from tunegen.winners.upgrading import Fields, UpgradedWinners
+from tunegen.winners.upgrading import Fields, UpgradedWinners, upgraded_config
 from tunegen.winners.winner import Winner
 
 Rows = Mapping[Key, Winner]
@@ -21,7 +22,7 @@ class Sources:
     """
 
     def __init__(self, given: Rows, stored: Rows, template: str | None = None, finalists: Rows | None = None) -> None:
-        self.template = template
+        self.template, self._stored = template, stored
         own, last = [UpgradedWinners(given), UpgradedWinners(stored)], UpgradedWinners(finalists or {})
         shipped = [UpgradedWinners(table_rows(path)) for path in sorted(files.SHIPPED_TABLES.glob("*.json"))]
         self._own, self._all = [*own, last], [*own, *shipped, last]
@@ -35,6 +36,12 @@ class Sources:
     def fields_by_key(self) -> dict[Key, Fields]:
         every = {key: fields for rows in self._all for key, fields in rows.fields.items()}
         return {key: every[key] for key in every if any(self.rows_of([key]))} if self.template else every
+
+    def trials_of(self, winner: Winner) -> dict[Candidate, float]:
+        """The times of its problem's latest trials. A table has none."""
+        stored, key = self._stored, key_of(winner)
+        trials = stored.timed_trials(key) if isinstance(stored, StoredWinners) and key in stored else []
+        return {Candidate(name, upgraded_config(winner.op, name, config)): time for name, config, time in trials}
 
     def rows_of(self, keys: Iterable[Key], shipped: bool = True) -> Iterator[Winner]:
         sources = self._all if shipped else self._own

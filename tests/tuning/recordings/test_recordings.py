@@ -10,8 +10,8 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from tunegen.errors import InvalidValue, TunegenError
+from tunegen.kernels.candidate import Candidate
 from tunegen.tuning import recordings
-from tunegen.tuning.candidate import Candidate
 from tunegen.tuning.recordings import read_recording
 from tunegen.tuning.recordings.sweeps import write_sweep
 

@@ -7,7 +7,7 @@ import pytest
 
 from tunegen.cli import main
 from tunegen.errors import InvalidValue
-from tunegen.tuning.candidate import Candidate
+from tunegen.kernels.candidate import Candidate
 from tunegen.tuning.recordings import Recording, read_recording
 from tunegen.tuning.recordings.replay import replay, trials
 from tunegen.tuning.search import PENDING, Search

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from optuna.trial import TrialState
 
 from tunegen.errors import InvalidValue, TunegenError
-from tunegen.tuning.candidate import Candidate
+from tunegen.kernels.candidate import Candidate
 from tunegen.tuning.recordings import Recording
 from tunegen.tuning.recordings.replay import trials
 from tunegen.tuning.search import PENDING, Search
@@ -238,3 +238,17 @@ def test_optuna_stays_quiet_and_keeps_its_verbosity(caplog, monkeypatch):
     list(trials(recorded(DECODE, lambda candidate: None), 30, seed=0))
     assert not caplog.records
     assert optuna.logging.get_verbosity() == before
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_every_tenth_trial_is_the_outsider_most_like_the_best_so_far(sampler):
+    best, far = ({"A": 4, "B": 4, "C": size, "D": size, "UNPACK": "lop3"} for size in (4, 32))
+    outsiders = [Candidate("mma", far | {"UNPACK": "other"}), Candidate("mma", best | {"UNPACK": "other"})]
+    starts = [Candidate("mma", best), *MMA[:19]]
+    search, asked = Search([*MMA, *outsiders], starts, sampler=sampler, outsiders=outsiders), []
+    for _ in range(31):
+        asked.append(candidate := search.ask())
+        search.tell(candidate, 9.0 if candidate in outsiders else bowl(candidate))
+    assert asked[:20] == starts
+    assert asked[20] == outsiders[1]
+    assert outsiders[0] in asked[21:]

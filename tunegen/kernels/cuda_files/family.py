@@ -18,6 +18,7 @@ from tunegen.kernels.family import Family, Marker, Rendered, require_of_gpu
 from tunegen.kernels.gpus import Gpu
 from tunegen.kernels.headers import PRELUDE, implied_includes
 from tunegen.kernels.launch import ROWS, Argument, Launch, Number, Pass, PerRows, TensorMap
+from tunegen.kernels.tiling import Outline
 from tunegen.problems import Problem
 
 OPERANDS = "the operands"
@@ -50,12 +51,12 @@ class CudaFamily(Family):
         require_of_gpu(passes, gpu)
         return passes
 
-    def _stated_passes(self, names: dict[str, Any]) -> list[Pass]:
+    def _outline(self, names: dict[str, Any]) -> Outline:
         for condition in self.description.require:
             templating.require(condition.value(names), f"it needs {condition.text}")
         for condition in self.description.prefer:
             names["prefer"](condition.value(names), f"it prefers {condition.text}")
-        return self.passes_on(names["gpu"], names)
+        return Outline(self.passes_on(names["gpu"], names), [])
 
     def _pass(self, described: DescribedPass, names: dict[str, Any]) -> Pass:
         try:
@@ -70,7 +71,7 @@ class CudaFamily(Family):
             raise InvalidValue(f"{described.place}: {error}") from None
 
     def _render(self, problem: Problem, names: dict[str, Any], mark: Marker | None) -> Rendered:
-        passes = self._stated_passes(names)
+        passes = self._outline(names).passes
         temporaries = {name: _bytes(size, names) for name, size in self.description.temporaries.items()}
         launch = templating.make_launch(passes, temporaries, problem)
         code, macros, options = self._device_code(self.defines(names))

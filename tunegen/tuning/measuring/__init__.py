@@ -11,9 +11,9 @@ from enum import StrEnum
 from typing import NamedTuple, Protocol
 
 from tunegen.errors import TunegenError
+from tunegen.kernels.candidate import Candidate
 from tunegen.kernels.gpus import Gpu
 from tunegen.problems import Problem
-from tunegen.tuning.candidate import Candidate
 
 
 class Status(StrEnum):

@@ -4,15 +4,17 @@ import functools
 from collections.abc import Sequence
 
 from tunegen.cores import usable_cores
+from tunegen.kernels.candidate import Candidate
 from tunegen.kernels.compiler import Binary, nvrtc_version
 from tunegen.kernels.gpus import Gpu
+from tunegen.kernels.sifting import Part
 from tunegen.kernels.space import KnobValue
 from tunegen.problems import Problem
-from tunegen.tuning.candidate import Candidate
 from tunegen.tuning.measuring import Failure, compile_worker
 from tunegen.tuning.measuring.workers import Workers
 
 _MOST_COMPILERS = 30
+_MOST_PARTS = 8  # of a family's space, sifted side by side
 _BINARIES_KEPT = 1024
 
 
@@ -22,15 +24,19 @@ class CompilePool:
     def __init__(self, gpu: Gpu, arch: str, cores: int | None = None) -> None:
         self.gpu, self.arch, self.nvrtc = gpu, arch, nvrtc_version()
         compilers = min(max((cores or usable_cores()) - 1, 2), _MOST_COMPILERS)
-        self.width = compilers + 2
+        self.width, self._parts = compilers + 2, min(compilers // 2, _MOST_PARTS)
         self._compilers = Workers(compile_worker.__name__, compilers, niceness=10)
         self._built = functools.lru_cache(_BINARIES_KEPT)(self._build)
 
     def candidates(self, problem: Problem, families: Sequence[str]) -> list[Candidate]:
         """The promising configs or, if no family has any, the legal ones."""
         for promising in (True, False):
-            sifted = {name: self._compilers.submit("sift", problem, self.gpu, name, promising) for name in families}
-            if found := [Candidate(name, config) for name, configs in sifted.items() for config in configs.result()]:
+            sifted = [
+                (name, self._compilers.submit("sift", problem, self.gpu, name, promising, Part(number, self._parts)))
+                for name in families
+                for number in range(self._parts)
+            ]
+            if found := [Candidate(name, config) for name, configs in sifted for config in configs.result()]:
                 return found
         return []
 

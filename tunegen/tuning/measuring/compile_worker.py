@@ -2,6 +2,7 @@
 
 from tunegen.kernels.compiler import Binary, CompileError, cached_binary, compile_kernel
 from tunegen.kernels.gpus import Gpu
+from tunegen.kernels.sifting import Part
 from tunegen.kernels.space import Config
 from tunegen.kernels.templating import Illegal
 from tunegen.ops import families, families_of
@@ -13,8 +14,8 @@ _COMPILE_SECONDS = 120
 _LONGEST_LOG = 2000
 
 
-def sift(problem: Problem, gpu: Gpu, name: str, promising: bool) -> list[Config]:
-    return families()[name].candidates(problem, gpu, promising)
+def sift(problem: Problem, gpu: Gpu, name: str, promising: bool, part: Part) -> list[Config]:
+    return families()[name].candidates(problem, gpu, promising, part=part)
 
 
 def code_hash(problem: Problem, gpu: Gpu, name: str, config: Config) -> str | None:

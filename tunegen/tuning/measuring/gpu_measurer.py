@@ -8,11 +8,11 @@ from typing import Any
 
 from tunegen.errors import TunegenError
 from tunegen.kernels import driver
+from tunegen.kernels.candidate import Candidate
 from tunegen.kernels.compiler import Binary
 from tunegen.kernels.gpus import Gpu
 from tunegen.kernels.hashes import binary_hash
 from tunegen.problems import Problem
-from tunegen.tuning.candidate import Candidate
 from tunegen.tuning.measuring import Failure, Measurement, Race, Status
 from tunegen.tuning.measuring.compile_pool import CompilePool
 from tunegen.tuning.measuring.workers import Workers

@@ -9,7 +9,7 @@ from typing import Any
 
 from tunegen.errors import InvalidValue
 from tunegen.files import StrPath, read_at_most, text_stream, user_path
-from tunegen.tuning.candidate import Candidate
+from tunegen.kernels.candidate import Candidate
 from tunegen.tuning.recordings.other_tuners import read_json
 from tunegen.tuning.recordings.sweeps import Scored, read_sweep
 from tunegen.tuning.search.candidates import CandidateSet

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from tunegen.errors import InvalidValue
+from tunegen.kernels.candidate import Candidate
 from tunegen.problems import Value
-from tunegen.tuning.candidate import Candidate
 from tunegen.tuning.recordings.sweeps import MOST_KNOBS, UNNAMED, Scored
 
 _ONCE_A_CONFIG = ('"time":', '"__error__"', '"configuration"')

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from tunegen.errors import InvalidValue
-from tunegen.tuning.candidate import Candidate
+from tunegen.kernels.candidate import Candidate
 from tunegen.tuning.recordings import Recording
 from tunegen.tuning.search import PENDING, Search
 from tunegen.tuning.search.choice import DEFAULT_SAMPLER, SamplerChoice

@@ -13,7 +13,7 @@ from typing import TextIO
 
 from tunegen.errors import InvalidValue
 from tunegen.files import Destination, StrPath
-from tunegen.tuning.candidate import Candidate
+from tunegen.kernels.candidate import Candidate
 from tunegen.tuning.measuring import Status
 from tunegen.tuning.recordings import cells
 

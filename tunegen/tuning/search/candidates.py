@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from tunegen.kernels.candidate import Candidate
 from tunegen.kernels.space import Config
-from tunegen.tuning.candidate import Candidate
 
 FAMILY = "family"
 """A trial's first parameter. The others are `FAMILY.KNOB`, since two families may give one knob different values."""

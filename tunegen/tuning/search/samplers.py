@@ -13,7 +13,7 @@ from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial, TrialState
 
 from tunegen.errors import TunegenError
-from tunegen.tuning.candidate import Candidate
+from tunegen.kernels.candidate import Candidate
 from tunegen.tuning.search.candidates import CandidateSet
 
 

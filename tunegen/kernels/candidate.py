@@ -14,3 +14,6 @@ class Candidate(NamedTuple):
     def key(self) -> Hashable:
         """Equal for equal candidates, whatever the order of their knobs."""
         return self.family, frozenset(self.config.items())
+
+    def __hash__(self) -> int:
+        return hash(self.key)

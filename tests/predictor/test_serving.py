@@ -1,0 +1,148 @@
+"""What the shipped predictor serves, and what a user's rows, trials and families change about that."""
+
+import runpy
+import statistics
+from pathlib import Path
+
+import pytest
+from support.authors import loaded
+from support.stored_rows import H100, TOY_SPACE, TOY_TEMPLATE, WHEN, problem, store, table, trial
+
+import tunegen
+from tunegen.bench.suites import problems_of
+from tunegen.kernels.candidate import Candidate
+from tunegen.kernels.gpus import ARCHITECTURES, Gpu
+from tunegen.ops import families, families_of, get_op
+from tunegen.predictor.model import shipped_predictor
+from tunegen.predictor.ranking import Ranking
+from tunegen.tuning.history import History
+from tunegen.tuning.store import Store
+from tunegen.winners.catalog import CATALOG
+from tunegen.winners.defaults import default_config
+from tunegen.winners.winner import Winner
+
+UNTUNED, BESIDE_IT = problem(64, 2560, 9728), problem(64, 2560, 9216)
+
+
+@pytest.fixture(scope="module")
+def cases():
+    return runpy.run_path(str(Path(__file__).parents[2] / "scripts/make_predictor.py"))["shipped_cases"]()
+
+
+def served(p=UNTUNED, gpu=H100):
+    choice = CATALOG.choose(p, gpu)
+    return Candidate(choice.template, choice.config)
+
+
+def ranked(p=UNTUNED):
+    return CATALOG.likely_fastest(p, H100, list(families_of(p.op).values()))
+
+
+def row(p, candidate, time_us=10.0, gpu=H100):
+    return Winner(p.op.name, p.fields, gpu, *candidate, *[time_us] * 3, None, None, "", "13.0", "13.0", WHEN)
+
+
+def test_it_was_fitted_to_todays_tables_and_templates(cases):
+    """If not, run `make predictor`."""
+    predictor, shares = shipped_predictor(), []
+    listed = {Candidate(name, each.config) for name, own in predictor.shortlists.items() for each in own}
+    assert {next(iter(case.times)) for case in cases} <= listed
+    assert predictor.architectures.keys() == {case.problem.op.name for case in cases}
+    for p, gpu, times in [case for case in cases if len(case.times) >= 10][:100]:
+        predicted = Ranking(predictor, p, gpu).log_times(times, promising=False)
+        shares.append(next(iter(times.values())) / times[min(predicted, key=predicted.get)])
+    assert statistics.geometric_mean(shares) > 0.95
+
+
+def test_it_has_never_seen_the_layers_that_it_is_judged_on(cases):
+    judged = {(p.n, p.k) for p in problems_of("untuned")}
+    assert len(judged) == 12
+    assert not judged & {(case.problem.fields.get("n"), case.problem.fields.get("k")) for case in cases}
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_real_layers_get_a_config_that_suits_them_on_every_gpu(arch):
+    gpu, problems = Gpu.of_architecture(arch), problems_of("untuned")
+    for p in problems[list(ARCHITECTURES).index(arch) :: 7]:
+        name, config = served(p, gpu)
+        assert families()[name].is_promising(p, gpu, config), p
+
+
+@pytest.mark.parametrize("m", [8, 32, 128, 512])
+def test_experts_get_a_config_that_suits_them_in_buckets_that_nobody_tuned(m):
+    p = get_op("moe").problem(m=m, experts=40, top_k=8, hidden=1536, intermediate=512)
+    name, config = served(p)
+    assert families()[name].is_promising(p, H100, config)
+
+
+def test_the_default_is_what_a_user_with_no_rows_is_served():
+    family, config = default_config(UNTUNED, H100)
+    assert Candidate(family.name, config) == served() == ranked()[0]
+    assert list(config) == list(family.space.knobs)
+
+
+@pytest.mark.parametrize("m", [32, 256, 2048])
+def test_a_tuned_layer_in_another_type_gets_the_same_kernel(m):
+    assert served(problem(m, 28672, dtype="float16")) == served(problem(m, 28672))
+
+
+@pytest.mark.parametrize(("m", "family"), [(1, "w8a16_decode"), (256, "w8a16_wgmma")])
+def test_a_family_with_no_trials_is_ranked_as_its_twin(m, family):
+    p = get_op("w8a16").problem(m=m, n=4096, k=4096)
+    name, config = served(p)
+    assert name == family
+    assert families()[name].is_promising(p, H100, config)
+
+
+def test_a_users_winner_on_a_similar_layer_overrules_the_model(tmp_path):
+    outsider = Candidate(served().family, {**served().config, "STAGES": 2, "X_STAGES": 2})
+    assert outsider not in ranked()
+    tunegen.use_table(table(tmp_path / "far.json", row(problem(64, 40960, 1024), outsider)))
+    assert served() != outsider
+    tunegen.use_table(table(tmp_path / "near.json", row(BESIDE_IT, outsider)))
+    assert served() == outsider
+
+
+def test_a_users_trials_reorder_what_their_winner_leaves_open():
+    first, second, third, *_ = ranked()
+    store(row(BESIDE_IT, first))
+    assert ranked()[:3] == [first, second, third]
+    timed = {second: 13.0, third: 10.01}
+    store(*(trial(BESIDE_IT, time, template=name, config=config) for (name, config), time in timed.items()))
+    assert ranked()[:2] == [first, third]
+
+
+def test_a_database_that_is_damaged_later_does_not_stop_a_guess():
+    path = store(row(BESIDE_IT, expected := ranked()[1]))
+    CATALOG.choose(BESIDE_IT, H100)
+    path.write_bytes(b"not a database" * 100)
+    assert served() == expected
+
+
+def test_a_search_starts_from_the_fastest_predictions():
+    with Store() as opened:
+        history = History(opened, type("Measurer", (), {"gpu": H100}), "tune")
+        assert list(history.starts(UNTUNED, list(families_of(UNTUNED.op).values())))[:8] == ranked()[:8]
+
+
+@pytest.fixture
+def own_family(tmp_path):
+    (tmp_path / "toy.cu.j2").write_text(TOY_TEMPLATE)
+    (tmp_path / "toy.toml").write_text(TOY_SPACE + "[[presets]]\nnear = { m = 64 }\nconfig = { STAGES = 3 }\n")
+    with loaded():
+        tunegen.load_folder(tmp_path)
+        yield Candidate("toy", {"TILE": 64, "STAGES": 3, "UNPACK": "shift"})
+
+
+def test_a_users_family_serves_beside_where_it_won_and_nowhere_else(own_family):
+    assert served().family != "toy"
+    store(row(BESIDE_IT, own_family))
+    assert served() == own_family
+    assert served(UNTUNED.replace(m=1)).family != "toy"
+
+
+def test_a_users_preset_serves_near_its_fields_on_a_gpu_with_no_trials(own_family):
+    ampere = Gpu.of_architecture("sm_86")
+    assert served(gpu=ampere) == own_family
+    assert served(UNTUNED.replace(m=1), ampere).family == "w4a16_decode"
+    assert tunegen.lookup(**UNTUNED.fields, gpu="H100", template="toy").config == own_family.config

@@ -1,0 +1,1 @@
+"""Which config is likely to be fastest on a problem that nobody has tuned."""

@@ -1,0 +1,114 @@
+"""A problem's shortlisted configs, by their predicted time."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from tunegen.kernels.candidate import Candidate
+from tunegen.kernels.family import Family
+from tunegen.kernels.gpus import Gpu
+from tunegen.ops import families_of
+from tunegen.predictor.features import Features, describer
+from tunegen.predictor.model import Predictor
+from tunegen.predictor.shortlists import measured_twin, shortlist, stated_configs
+from tunegen.problems import Problem
+
+# Each config costs a run of its template, which a first call waits for.
+_MOST_TRIED, _MOST_RANKED = 128, 24
+_CORRECTED, _VARIED = 4, 2  # of the fastest
+_JOINING = 3  # of a neighbour's fastest
+
+_UNTRIED_SLOWDOWN = 0.02  # the least by which a config that a neighbour has no time for is taken to have lost there
+_HALF_TRUST = 2.0  # the distance at which a neighbour's times count for as much as the model's
+_ALIKE = 1.0  # within this distance, what won there is worth ranking even if the `prefer` lines pass it over
+
+
+class Neighbour(NamedTuple):
+    """A tuned problem, with what was measured on it."""
+
+    problem: Problem
+    gpu: Gpu
+    distance: float
+    times: Mapping[Candidate, float]
+
+    @property
+    def winner(self) -> Candidate:
+        return min(self.times, key=self.times.__getitem__)
+
+
+class Ranking:
+    """For one problem on one GPU."""
+
+    def __init__(self, predictor: Predictor, problem: Problem, gpu: Gpu) -> None:
+        self._predictor, self._problem, self._gpu = predictor, problem, gpu
+        self._families, self._describe = families_of(problem.op), describer(problem, gpu)
+        self._outliners = {name: family.outliner(problem, gpu) for name, family in self._families.items()}
+
+    def fastest_first(
+        self, among: Sequence[Family], promising: bool, neighbours: Sequence[Neighbour] = ()
+    ) -> list[Candidate]:
+        """Configs that suit the problem, or that are legal."""
+        times = {each: self._predictor.log_time(found) for each, found in self.contenders(among, promising).items()}
+        times = times or self.log_times(self._variations(among), promising)
+        ranked = _least_first(times)
+        leaders = {candidate: times[candidate] for candidate in ranked[:_CORRECTED]}
+        for neighbour in neighbours:
+            theirs = [each for each in _least_first(neighbour.times) if self._families.get(each.family) in among]
+            leaders |= self.log_times(theirs[:_JOINING], promising and neighbour.distance > _ALIKE)
+        return list(dict.fromkeys([*_least_first(self._corrected(leaders, neighbours)), *ranked]))
+
+    def contenders(self, among: Sequence[Family], promising: bool) -> dict[Candidate, Features]:
+        """The nearest of the shortlist. Unless several of those suit the problem, defaults and presets join them."""
+        listed = itertools.islice(shortlist(self._predictor, among, self._problem, self._gpu), _MOST_TRIED)
+        found = dict(itertools.islice(self.described(listed, promising), _MOST_RANKED))
+        if promising and len(found) >= _CORRECTED:
+            return found
+        stated = (each for family in among for each in stated_configs(self._predictor, family))
+        return found | dict(self.described(stated, promising))
+
+    def log_times(self, candidates: Iterable[Candidate], promising: bool) -> dict[Candidate, float]:
+        return {each: self._predictor.log_time(features) for each, features in self.described(candidates, promising)}
+
+    def described(self, candidates: Iterable[Candidate], promising: bool) -> Iterator[tuple[Candidate, Features]]:
+        """Those that are legal here and, if that is asked, promising."""
+        for candidate in candidates:
+            family, config = self._families.get(candidate.family), candidate.config
+            if family is None or family.space.fault(config):
+                continue
+            if outline := self._outliners[family.name](config, promising):
+                yield candidate, self._describe(measured_twin(self._predictor, family), config, outline)
+
+    def _variations(self, among: Sequence[Family]) -> Iterator[Candidate]:
+        """For a problem that no contender suits: of each family's fastest that are legal."""
+        ranked = _least_first(self.log_times(self.contenders(among, promising=False), promising=False))
+        for family in among:
+            for _, config in [each for each in ranked if each.family == family.name][:_VARIED]:
+                yield from (Candidate(family.name, each) for each in family.space.variations(config))
+
+    def _corrected(self, times: Mapping[Candidate, float], neighbours: Sequence[Neighbour]) -> dict[Candidate, float]:
+        """The model is taken to err here as it does on the neighbours, the more so the nearer they are."""
+        trusts = [(_HALF_TRUST / max(neighbour.distance, 0.05)) ** 2 for neighbour in neighbours]
+        corrected = dict(times)
+        for neighbour, trust in zip(neighbours, trusts, strict=True):
+            for candidate, error in _errors(self._predictor, neighbour, [*times]).items():
+                corrected[candidate] += error * trust / (1 + sum(trusts))
+        return corrected
+
+
+def _errors(predictor: Predictor, neighbour: Neighbour, candidates: list[Candidate]) -> dict[Candidate, float]:
+    """How much farther each is behind the neighbour's winner than the model has it."""
+    winner, there = neighbour.winner, Ranking(predictor, neighbour.problem, neighbour.gpu)
+    predicted = there.log_times({winner, *candidates}, promising=False)
+    errors = {}
+    for candidate in candidates:
+        if candidate in predicted and winner in predicted:
+            expected = predicted[candidate] - predicted[winner]
+            time = neighbour.times.get(candidate)
+            measured = math.log(time / neighbour.times[winner]) if time else max(expected, _UNTRIED_SLOWDOWN)
+            errors[candidate] = measured - expected
+    return errors
+
+
+def _least_first(times: Mapping[Candidate, float]) -> list[Candidate]:
+    return sorted(times, key=times.__getitem__)

@@ -1,0 +1,49 @@
+"""The configs that are worth ranking for a problem: those that did well on problems like it."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+from tunegen.kernels.candidate import Candidate
+from tunegen.kernels.family import Family
+from tunegen.kernels.gpus import Gpu
+from tunegen.ops import families
+from tunegen.predictor.features import Place, place_of
+from tunegen.predictor.model import Predictor
+from tunegen.problems import Problem
+
+_REACH = 11  # beyond the nearest: under three doublings of the batch, which spares compiling families that cannot suit
+_ONE_FRAGMENT = 5  # the place of 8 rows of x on 4-bit weights. Fewer run on the same tiles.
+
+
+def shortlist(predictor: Predictor, among: Iterable[Family], problem: Problem, gpu: Gpu) -> Iterator[Candidate]:
+    """The nearest first. Not all of them need be in their spaces."""
+    here, entries = place_of(problem, gpu), []
+    for family in among:
+        for config, places in predictor.shortlists.get(measured_twin(predictor, family), []):
+            entries.append((min(_distance(here, place) for place in places), family, config))
+    entries.sort(key=lambda entry: entry[0])
+    for _, family, config in itertools.takewhile(lambda entry: entry[0] <= entries[0][0] + _REACH, entries):
+        yield Candidate(family.name, family.space.in_order(family.space.upgraded(config)))
+
+
+def stated_configs(predictor: Predictor, family: Family) -> Iterator[Candidate]:
+    """Its default and presets, and its twin's."""
+    twin = families().get(measured_twin(predictor, family), family)
+    for config in (family.space.default, *(preset.config for preset in (*family.space.presets, *twin.space.presets))):
+        yield Candidate(family.name, family.space.in_order(family.space.upgraded(config)))
+
+
+def measured_twin(predictor: Predictor, family: Family) -> str:
+    """A family with no trials counts as one that has the same knobs, or one more: it is made of the same parts."""
+    if family.name not in predictor.shortlists:
+        knobs = family.space.knobs.keys()
+        for name, (first, *_) in predictor.shortlists.items():
+            if knobs <= first.config.keys() and len(first.config) - len(knobs) <= 1:
+                return name
+    return family.name
+
+
+def _distance(a: Place, b: Place) -> float:
+    """As between rows, the batch counts for most."""
+    batches = max(a.flops_a_byte, _ONE_FRAGMENT) - max(b.flops_a_byte, _ONE_FRAGMENT)
+    return 4 * abs(batches) + abs(a.bytes_an_sm - b.bytes_an_sm)
