@@ -81,6 +81,13 @@ def test_a_missing_or_failing_peer_is_named_once_and_the_rest_are_stored(workloa
     assert stored == {"tuned", "default", "floor", "a", "b"}
 
 
+def test_a_variant_is_named_and_its_times_do_not_pass_for_the_plain_problems(workload, capsys, tmp_path):
+    status, out, _ = bench(capsys, "--shape", "m=1,n=48,k=640,reordered=true")
+    assert status == 0
+    assert "reordered: " in out
+    assert sqlite3.connect(tmp_path / "user.db").execute("SELECT count(*) FROM benchmarks").fetchone() == (0,)
+
+
 @pytest.mark.parametrize(("names", "ratio"), [("A", 2.5), ("none", None)])
 def test_only_the_named_peers_run(workload, capsys, names, ratio):
     _, out, err = bench(capsys, *SHAPE, "--peers", names, "--json")

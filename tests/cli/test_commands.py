@@ -59,6 +59,14 @@ def test_lookup_prints_an_object_for_one_problem_and_a_list_for_more(toy, cli):
     assert [answer["match"] for answer in both] == ["exact", "nearest"]
 
 
+def test_lookup_names_the_variants_that_were_asked_for(toy, cli):
+    store(winner())
+    asked = ["lookup", "--shape", "m=16,n=4096,k=4096,bias=true,scale_type=float32,reordered=false", "--gpu", "H100"]
+    assert cli(*asked, "--json").data["variants"] == {"bias": True, "scale_type": "float32"}
+    assert {"bias", "scale_type=float32"} <= set(cli(*asked).out.split())
+    assert cli("lookup", *SHAPE, "--json").data["variants"] == {}
+
+
 def test_render_prints_the_winner_but_for_the_knobs_given(toy, cli):
     store(winner(stages=3))
     assert "TILE = 64, STAGES = 3" in cli("render", *SHAPE).out

@@ -66,6 +66,7 @@ class Comparison:
         return {
             "op": self.problem.op.name,
             "problem": self.problem.fields,
+            "variants": self.problem.chosen_variants,
             "match": self.choice.match,
             "template": self.choice.template,
             "config": dict(self.choice.config),

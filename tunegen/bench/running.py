@@ -32,7 +32,7 @@ def bench(
 ) -> Iterator[Comparison]:
     """A comparison for each problem, as soon as it is measured and stored. `peers` limits them to those named.
 
-    Times on a skewed routing are not stored, since they are not the problem's own.
+    Times on a skewed routing or of a variant are not stored, since they would pass for the plain problem's.
     """
     known = dict.fromkeys(name for problem in problems for name in peers_of(problem))
     if unknown := set(peers or ()) - known.keys():
@@ -43,8 +43,9 @@ def bench(
             comparison = Comparison(problem, CATALOG.at(db).choose(problem, gpu), routing)
             _time_our_kernels(comparison, gpu, CATALOG.at(db))
             _time_peers(comparison, peers)
-            for name, times in comparison.times.items() if routing == "even" else ():
-                store.add_benchmark(problem, gpu, name, *times)
+            if routing == "even" and not problem.chosen_variants:
+                for name, times in comparison.times.items():
+                    store.add_benchmark(problem, gpu, name, *times)
             yield comparison
 
 

@@ -160,6 +160,16 @@ class Problem:
         return " ".join([self.op.name, shape, *words])
 
     @property
+    def text_with_variants(self) -> str:
+        return " ".join([str(self), *(k if v is True else f"{k}={v}" for k, v in self.chosen_variants.items())])
+
+    @property
+    def chosen_variants(self) -> dict[str, Any]:
+        """Those that differ from what the fields alone would give."""
+        plain = self.without_variants()
+        return {name: value for name, value in self.values if value != getattr(plain, name)}
+
+    @property
     def fields(self) -> dict[str, Any]:
         """The values without the variants."""
         return dict(self.values[: len(self.op.fields)])

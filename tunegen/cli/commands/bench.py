@@ -146,7 +146,7 @@ def _layouts(op: str, a_column_major: bool, b_column_major: bool) -> dict[str, A
 
 def _print_comparison(comparison: Comparison) -> None:
     ratio = "" if comparison.over_best_peer is None else f", {comparison.over_best_peer:.2f}x the best peer"
-    print(f"{comparison.problem}: {comparison.choice.template} ({comparison.choice.match}){ratio}")
+    print(f"{comparison.problem.text_with_variants}: {comparison.choice.template} ({comparison.choice.match}){ratio}")
     rows = []
     for name in comparison.times:
         *times, speed, share = comparison.figures(name).values()

@@ -42,12 +42,16 @@ def command(
     choices = {(problem, device): catalog.choose(problem, device) for problem in problems for device in devices}
     if as_json:
         answers = [
-            {"op": problem.op.name, "problem": problem.fields, "gpu": dataclasses.asdict(device), **choice._asdict()}
+            {"op": problem.op.name, "problem": problem.fields, "variants": problem.chosen_variants}
+            | {"gpu": dataclasses.asdict(device), **choice._asdict()}
             for (problem, device), choice in choices.items()
         ]
         print_json(answers if len(answers) > 1 else answers[0])
     else:
-        rows = [[p, gpu.name, c.match, c.time_us, c.template, knobs_text(c.config)] for (p, gpu), c in choices.items()]
+        rows = [
+            [problem.text_with_variants, device.name, match, time_us, family, knobs_text(config)]
+            for (problem, device), (family, config, time_us, match) in choices.items()
+        ]
         print_table(["problem", "gpu", "match", "µs", "template", "config"], rows)
     if any(choice.match == "stale" for choice in choices.values()):
         print_note("stale: the source has changed. `tunegen list` compiles it, and clears that if the binary has not.")
