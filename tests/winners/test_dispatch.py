@@ -150,6 +150,8 @@ def test_rows_of_other_ops_and_fields_are_kept_but_never_served():
         *[(text, A100) for text in ["a100", "NVIDIA A100-SXM4-80GB", "SXM"]],
         ("A10", Gpu("A10", "sm_86", 82)),
         ("RTX 4090", Gpu("RTX 4090", "sm_89", 128)),
+        ("L4 58 SMs", Gpu("L4 58 SMs", "sm_89", 58)),
+        ("H100 114 SMs", Gpu("H100 114 SMs", "sm_90a", 114)),
         ("SM_90", Gpu("sm_90a", "sm_90a", 132)),
     ],
 )

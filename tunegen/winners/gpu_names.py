@@ -53,9 +53,11 @@ def find_gpu(text: str, known: Collection[Gpu]) -> Gpu:
 
 
 def _by_model(text: str) -> list[Gpu]:
+    """The choice of a kernel follows the count of SMs, which may be given, as in `L4 58 SMs`."""
     name = " ".join(_words(text))
     archs = [arch for arch, models in _MODELS.items() if re.search(rf"\b({models})\b", name)]
-    return [Gpu(text.strip(), arch, Gpu.of_architecture(arch).sms) for arch in archs]
+    sms = re.search(r"\b([1-9][0-9]{0,3}) ?sms\b", name)
+    return [Gpu(text.strip(), arch, int(sms[1]) if sms else Gpu.of_architecture(arch).sms) for arch in archs]
 
 
 def _words(text: str) -> list[str]:

@@ -33,7 +33,7 @@ def command(
     With --gpu it needs no GPU, so it can run while a container's image is built.
 
     \b
-    tunegen warm --model ./Llama-3.1-8B-AWQ --gpu H100 --gpu L40S
+    tunegen warm --model ./Llama-3.1-8B-AWQ --gpu H100 --gpu "L40S 142 SMs"
     """
     catalog = CATALOG.at(db)
     targets = dict.fromkeys(map(catalog.resolve_gpu, gpus) if gpus else [catalog.resolve_gpu(None)])
