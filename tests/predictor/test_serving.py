@@ -1,12 +1,15 @@
 """What the shipped predictor serves, and what a user's rows, trials and families change about that."""
 
+import os
 import runpy
 import statistics
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from support.authors import loaded
-from support.stored_rows import H100, TOY_SPACE, TOY_TEMPLATE, WHEN, problem, store, table, trial
+from support.authors import command, loaded
+from support.stored_rows import A100, H100, TOY_SPACE, TOY_TEMPLATE, WHEN, problem, python, store, table, trial
 
 import tunegen
 from tunegen.bench.suites import problems_of
@@ -112,6 +115,65 @@ def test_a_users_trials_reorder_what_their_winner_leaves_open():
     assert ranked()[:2] == [first, third]
 
 
+def test_a_trial_that_failed_a_later_check_is_not_proposed():
+    first = served()
+    wrong = Candidate(first.family, {**first.config, "STAGES": 2, "X_STAGES": 2})
+    timed = trial(BESIDE_IT, 10.01, template=wrong.family, config=wrong.config)
+    store(row(BESIDE_IT, first), timed)
+    assert wrong in ranked()
+    store(replace(timed, status="wrong", time_us=None, chained_us=None, spaced_us=None))
+    assert wrong not in ranked()
+
+
+def test_rows_that_cannot_be_used_do_not_hide_the_next_nearest(tmp_path):
+    outsider = Candidate(served().family, {**served().config, "STAGES": 2, "X_STAGES": 2})
+    unusable = [
+        Candidate("unloaded", {"TILE": 1}),
+        *(Candidate(outsider.family, {knob: 7}) for knob in ("OLD", "STAGES")),
+    ]
+    nearer = [row(problem(64, 2560 + 16 * step, 9728), each) for step, each in enumerate(unusable, 1)]
+    tunegen.use_table(table(tmp_path / "near.json", row(BESIDE_IT, outsider), *nearer))
+    assert served() == outsider
+
+
+@pytest.mark.parametrize(
+    ("op", "family", "gpu"),
+    [("w4a16", "w4a16_mma", A100), ("w8a16", "w8a16_mma", A100), ("w4a8", "w4a8_wgmma", H100)],
+)
+@pytest.mark.parametrize("change", [{"dtype": "float16"}, {"k": 24576}], ids=str)
+def test_where_no_trials_are_shipped_a_users_winner_goes_before_a_preset(op, family, gpu, change):
+    tuned = get_op(op).problem(m=2048, n=8192, k=8192)
+    own = Candidate(family, {**families()[family].space.default, "STAGES": 2})
+    assert served(tuned.replace(**change), gpu) != own
+    store(row(tuned, own, gpu=gpu))
+    assert served(tuned.replace(**change), gpu) == own
+
+
+def test_x_is_not_rounded_beside_a_layer_where_that_was_slower():
+    tuned = get_op("w4a8").problem(m=2048, n=8192, k=8192)
+    assert served(tuned.replace(k=8448)).family == "w4a8_wgmma"
+    store(row(tuned, served(tuned.stand_in)))
+    assert served(tuned.replace(k=8448)).family == "w4a16_wgmma"
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("k", [64, 256, 512, 16384])
+def test_the_steps_of_a_gemv_follow_its_rows(arch, k):
+    p, gpu = get_op("nvfp4_gemv").problem(m=4096, k=k, l=1), Gpu.of_architecture(arch)
+    assert min(k, 1024) <= served(p, gpu).config["BLOCK_K"] <= max(k, 256)
+
+
+def test_every_process_makes_the_same_choices():
+    """`warm` compiles in one process what another will serve."""
+    first, second, *_ = ranked()
+    store(row(BESIDE_IT, second), trial(BESIDE_IT, 10.1, template=first.family, config=first.config))
+    code = (
+        "import tunegen; print([tunegen.lookup(m=m, n=2560, k=9728, gpu=g) for m in (1, 64) for g in ('H100', 'L4')])"
+    )
+    answers = {python(code, env=os.environ | {"PYTHONHASHSEED": seed}, check=True).stdout for seed in "12"}
+    assert len(answers) == 1
+
+
 def test_a_database_that_is_damaged_later_does_not_stop_a_guess():
     path = store(row(BESIDE_IT, expected := ranked()[1]))
     CATALOG.choose(BESIDE_IT, H100)
@@ -119,15 +181,28 @@ def test_a_database_that_is_damaged_later_does_not_stop_a_guess():
     assert served() == expected
 
 
-def test_a_search_starts_from_the_fastest_predictions():
+def starts(*names):
     with Store() as opened:
-        history = History(opened, type("Measurer", (), {"gpu": H100}), "tune")
-        assert list(history.starts(UNTUNED, list(families_of(UNTUNED.op).values())))[:8] == ranked()[:8]
+        history = History(opened, SimpleNamespace(gpu=H100), "tune")
+        return list(history.starts(UNTUNED, [families()[name] for name in names]))
+
+
+def test_a_search_starts_from_the_fastest_predictions():
+    assert starts(*families_of(UNTUNED.op))[:8] == ranked()[:8]
+
+
+def test_a_copy_of_a_built_in_family_starts_from_the_originals_predictions(tmp_path):
+    original = served()
+    assert command("new", tmp_path / "mine", "--like", original.family) == 0
+    with (tmp_path / "mine/mine.toml").open("a") as space:
+        space.write("[knobs.IDEA]\nvalues = [0, 1]\n")
+    with loaded(tmp_path / "mine"):
+        assert Candidate("mine", {**original.config, "IDEA": 0}) in starts("mine")
 
 
 @pytest.fixture
 def own_family(tmp_path):
-    (tmp_path / "toy.cu.j2").write_text(TOY_TEMPLATE)
+    (tmp_path / "toy.cu.j2").write_text("{% set tiling, tilings = 2, [1, 2] %}\n" + TOY_TEMPLATE)  # names of its own
     (tmp_path / "toy.toml").write_text(TOY_SPACE + "[[presets]]\nnear = { m = 64 }\nconfig = { STAGES = 3 }\n")
     with loaded():
         tunegen.load_folder(tmp_path)
@@ -139,6 +214,12 @@ def test_a_users_family_serves_beside_where_it_won_and_nowhere_else(own_family):
     store(row(BESIDE_IT, own_family))
     assert served() == own_family
     assert served(UNTUNED.replace(m=1)).family != "toy"
+
+
+def test_the_predictor_does_not_read_a_users_template(own_family):
+    store(row(BESIDE_IT, built_in := served()), row(problem(64, 2560, 8192), own_family))
+    assert served() == built_in
+    assert own_family in starts("toy", built_in.family)
 
 
 def test_a_users_preset_serves_near_its_fields_on_a_gpu_with_no_trials(own_family):

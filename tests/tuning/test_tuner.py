@@ -8,11 +8,12 @@ import optuna
 import pytest
 from support.planted import GPU, THREADS, recording
 from support.recorded_measurer import RecordedMeasurer
-from support.stored_rows import H100
+from support.stored_rows import A100, H100
 
 import tunegen
 from tunegen.kernels.candidate import Candidate
 from tunegen.ops import get_op
+from tunegen.problems import Problem
 from tunegen.tuning import api
 from tunegen.tuning.budget import Budget
 from tunegen.tuning.cluster import _in_fixed_batches
@@ -243,3 +244,12 @@ def test_rounding_x_never_wins_against_a_faster_16_bit_winner_that_the_search_mi
     with Store() as store:
         (outcome,) = Tuner(store, measurer, TuneSettings(Budget(1))).tune([rounding])
     assert (outcome.winner.template, outcome.winner.default_us) == ("w4a16_wgmma", 2.0)
+
+
+def test_an_op_is_tuned_where_its_stand_in_has_no_legal_config(store, monkeypatch):
+    fp8 = get_op("mm").problem(m=64, n=64, k=64, format="fp8")
+    monkeypatch.setattr(Problem, "stand_in", property(lambda problem: None if problem == fp8 else fp8))
+    measurer = Watched()
+    measurer.gpu = A100
+    (outcome,) = tune(store, measurer)
+    assert outcome.winner.config["THREADS"] == 256

@@ -104,7 +104,7 @@ class Family:
 
     def _kernel(self, problem: Problem, gpu: Gpu, config: Config, mark: Marker | None = None) -> Kernel:
         knobs = self.space.in_order(config)
-        return Kernel(self.name, knobs, *self._render(problem, self.names(problem, gpu) | knobs, mark))
+        return Kernel(self.name, knobs, *self._render(problem, {**self.names(problem, gpu), **knobs}, mark))
 
     def _accepts(self, problem: Problem, gpu: Gpu, config: Config, promising: bool) -> bool:
         if self.space.fault(config) or not self._judge(problem, gpu, promising)(config):

@@ -54,6 +54,10 @@ def families_of(op: Op) -> dict[str, Family]:
     return {name: family for name, family in families().items() if family.space.op in names}
 
 
+def built_in_families(op: Op) -> dict[str, Family]:
+    return {name: family for name, family in families_of(op).items() if family.is_built_in}
+
+
 def get_family(op: Op, name: str) -> Family:
     known = families_of(op)
     if family := known.get(name) or {canonical_name(each): known[each] for each in known}.get(canonical_name(name)):

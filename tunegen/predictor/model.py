@@ -7,8 +7,10 @@ from typing import NamedTuple
 import msgspec
 
 from tunegen import files
+from tunegen.kernels.gpus import Gpu
 from tunegen.kernels.space import KnobValue
 from tunegen.predictor.features import Features, Place
+from tunegen.problems import Problem
 
 
 class Shortlisted(NamedTuple):
@@ -36,6 +38,10 @@ class Predictor(msgspec.Struct):
     """By family."""
     weights: dict[str, float] = {}
     trees: list[Tree] = []
+
+    def has_trials(self, problem: Problem, gpu: Gpu) -> bool:
+        """Of this op, on this architecture."""
+        return gpu.arch in self.architectures.get(problem.op.name, [])
 
     def log_time(self, features: Features) -> float:
         """Up to a constant that all configs of a problem share, so a difference of 0.01 is 1%."""

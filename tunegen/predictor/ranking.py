@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tunegen.kernels.candidate import Candidate
 from tunegen.kernels.family import Family
 from tunegen.kernels.gpus import Gpu
-from tunegen.ops import families_of
+from tunegen.ops import built_in_families
 from tunegen.predictor.features import Features, describer
 from tunegen.predictor.model import Predictor
 from tunegen.predictor.shortlists import measured_twin, shortlist, stated_configs
@@ -21,7 +21,7 @@ _JOINING = 3  # of a neighbour's fastest
 
 _UNTRIED_SLOWDOWN = 0.02  # the least by which a config that a neighbour has no time for is taken to have lost there
 _HALF_TRUST = 2.0  # the distance at which a neighbour's times count for as much as the model's
-_ALIKE = 1.0  # within this distance, what won there is worth ranking even if the `prefer` lines pass it over
+_ALIKE = 1.0
 
 
 class Neighbour(NamedTuple):
@@ -36,13 +36,18 @@ class Neighbour(NamedTuple):
     def winner(self) -> Candidate:
         return min(self.times, key=self.times.__getitem__)
 
+    @property
+    def is_alike(self) -> bool:
+        """So near that what won there counts even if the `prefer` lines pass it over."""
+        return self.distance <= _ALIKE
+
 
 class Ranking:
-    """For one problem on one GPU."""
+    """For one problem on one GPU. It knows only the built-in families: a user's template need not describe itself."""
 
     def __init__(self, predictor: Predictor, problem: Problem, gpu: Gpu) -> None:
         self._predictor, self._problem, self._gpu = predictor, problem, gpu
-        self._families, self._describe = families_of(problem.op), describer(problem, gpu)
+        self._families, self._describe = built_in_families(problem.op), describer(problem, gpu)
         self._outliners = {name: family.outliner(problem, gpu) for name, family in self._families.items()}
 
     def fastest_first(
@@ -55,7 +60,7 @@ class Ranking:
         leaders = {candidate: times[candidate] for candidate in ranked[:_CORRECTED]}
         for neighbour in neighbours:
             theirs = [each for each in _least_first(neighbour.times) if self._families.get(each.family) in among]
-            leaders |= self.log_times(theirs[:_JOINING], promising and neighbour.distance > _ALIKE)
+            leaders |= self.log_times(theirs[:_JOINING], promising and not neighbour.is_alike)
         return list(dict.fromkeys([*_least_first(self._corrected(leaders, neighbours)), *ranked]))
 
     def contenders(self, among: Sequence[Family], promising: bool) -> dict[Candidate, Features]:

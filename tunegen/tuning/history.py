@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 
 from tunegen.kernels.candidate import Candidate
 from tunegen.kernels.family import Family
+from tunegen.ops import built_in_families
 from tunegen.problems import Problem
 from tunegen.tuning.budget import neighbours
 from tunegen.tuning.measuring import Measurer, Status
@@ -19,7 +20,7 @@ from tunegen.winners.freshness import restamped
 from tunegen.winners.winner import Winner
 
 _FINALISTS_A_NEIGHBOUR = 3
-_PREDICTED, _NEAREST_WINNERS = 12, 4
+_PREDICTED, _INHERITED, _NEAREST_WINNERS = 12, 4, 4
 _PRESETS_A_FAMILY = 2
 _LONGEST_PAUSE_SECONDS = 30  # a longer gap between two trials was not spent searching
 
@@ -94,14 +95,27 @@ class History:
             trials = self._store.trials(neighbour, self._gpu)
             finalists = [trial for trial in trials if trial.status == Status.FINAL and trial.run == trials[-1].run]
             yield from map(candidate_of, sorted(finalists, key=score)[:_FINALISTS_A_NEIGHBOUR])
-        catalog = CATALOG.at(self._store.path)
-        predicted = catalog.likely_fastest(problem, self._gpu, families)
+        predicted = self._predicted(problem, [family for family in families if family.is_built_in])
         yield from predicted[:_PREDICTED]
-        yield from map(candidate_of, itertools.islice(catalog.nearest_winners(problem, self._gpu), _NEAREST_WINNERS))
+        nearest = CATALOG.at(self._store.path).nearest_winners(problem, self._gpu)
+        yield from map(candidate_of, itertools.islice(nearest, _NEAREST_WINNERS))
         for family in families:
-            yield from itertools.islice((each for each in predicted if each.family == family.name), 1)
+            if family.is_built_in:
+                yield from itertools.islice((each for each in predicted if each.family == family.name), 1)
+            else:
+                yield from itertools.islice(self._inherited(problem, family), _INHERITED)
             yield from (preset for _, preset in presets_by_distance(problem, [family])[:_PRESETS_A_FAMILY])
             yield Candidate(family.name, family.space.default)
+
+    def _predicted(self, problem: Problem, families: Sequence[Family]) -> list[Candidate]:
+        return CATALOG.at(self._store.path).likely_fastest(problem, self._gpu, families) if families else []
+
+    def _inherited(self, problem: Problem, family: Family) -> Iterator[Candidate]:
+        """A user's family that has all the knobs of a built-in one is taken for a copy of it."""
+        knobs = family.space.knobs.keys()
+        originals = [each for each in built_in_families(problem.op).values() if each.space.knobs.keys() <= knobs]
+        for _, config in self._predicted(problem, originals):
+            yield Candidate(family.name, {**family.space.default, **config})
 
     def _is_current(self, problem: Problem, row: Trial | Winner) -> bool:
         code_hash = self._measurer.code_hash(problem, candidate_of(row))

@@ -135,7 +135,10 @@ class Tuner:
     def _stand_in(self, problem: Problem, families: Sequence[str]) -> Candidate | None:
         if problem.stand_in is None:
             return None
-        family, config, *_ = CATALOG.at(self._store.path).choose(problem.stand_in, self._measurer.gpu)
+        try:
+            family, config, *_ = CATALOG.at(self._store.path).choose(problem.stand_in, self._measurer.gpu)
+        except TunegenError:  # the op's own families may run where the stand-in's cannot
+            return None
         return self._legal(problem, Candidate(family, config)) if family in families else None
 
     def _search(self, runner: TrialRunner, baselines: Baselines) -> None:

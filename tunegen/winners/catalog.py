@@ -85,7 +85,7 @@ class Catalog:
         return sources.rows_of(nearest_keys(problem.bucketed(), gpu, sources.fields_by_key))
 
     def likely_fastest(self, problem: Problem, gpu: Gpu, families: Sequence[Family]) -> list[Candidate]:
-        """The shortlisted configs that suit the problem, by their predicted time."""
+        """The shortlisted configs of these built-in families that suit the problem, by their predicted time."""
         neighbours = neighbours_of(problem, gpu, self._sources)
         return Ranking(shipped_predictor(), problem, gpu).fastest_first(families, True, neighbours)
 

@@ -156,13 +156,14 @@ class StoredWinners(Mapping[Key, Winner]):
         return len(self._rows)
 
     def timed_trials(self, key: Key) -> list[tuple[str, Config, float]]:
-        """The template, config and time of a problem's last few, in order. They are read from the file as it is now."""
+        """The template, config and time of a problem's last few, as the file is now. A later failure voids a time."""
         query = f"""SELECT template, config, time_us FROM trials WHERE ({", ".join(KEY_COLUMNS)}) = (?, ?, ?, ?, ?)
-            AND time_us > 0 ORDER BY run DESC, number DESC LIMIT {_LATEST_TRIALS}"""
+            ORDER BY run DESC, number DESC LIMIT {_LATEST_TRIALS}"""
         # They only refine a guess, which a file that has since been damaged must not stop.
         with suppress(TunegenError, ValueError, TypeError), reading(self._path) as connection:
             rows = connection.execute(query, key).fetchall() if connection else []
-            return [(name, _parse_config(config), float(time)) for name, config, time in reversed(rows)]
+            last = {(name, config): time for name, config, time in reversed(rows)}
+            return [(name, _parse_config(config), float(time)) for (name, config), time in last.items() if time]
         return []
 
 

@@ -69,7 +69,7 @@ def _guesses(
 
     built_in = [family for family in families if family.is_built_in]
     # Where nothing was measured, a preset knows more. One of the user's may have no `prefer` lines to keep it in place.
-    if promising and gpu.arch not in predictor.architectures.get(problem.op.name, []):
+    if promising and not predictor.has_trials(problem, gpu):
         yield from accepted(each for far, each in presets if far <= FARTHEST or by_name[each.family] in built_in)
     if built_in:
         yield from Ranking(predictor, problem, gpu).fastest_first(built_in, promising, neighbours)

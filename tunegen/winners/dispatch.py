@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from tunegen.kernels.gpus import Gpu
 from tunegen.kernels.space import Config
 from tunegen.ops import families_of
+from tunegen.predictor.model import shipped_predictor
 from tunegen.problems import Problem
 from tunegen.winners.defaults import best_guess, competitors, default_config
 from tunegen.winners.freshness import is_known_fresh
@@ -44,12 +45,14 @@ def choose(problem: Problem, gpu: Gpu, sources: Sources) -> Choice:
 
 
 def _predict(problem: Problem, gpu: Gpu, sources: Sources) -> Choice | None:
-    """The predictor cannot judge a family of the user's, so one that won the nearest problem serves this one too."""
+    """A near winner goes first if the predictor cannot judge it: in a user's family, or where it has no trials."""
     neighbours = neighbours_of(problem, gpu, sources)
-    for name, config in (neighbour.winner for neighbour in neighbours[:1]):
-        family = families_of(problem.op).get(name)
-        if family and not family.is_built_in and family.is_legal(problem, gpu, config):
-            return Choice(name, family.space.in_order(config), None, "nearest")
+    for neighbour in neighbours:
+        family, config = families_of(problem.op)[neighbour.winner.family], neighbour.winner.config
+        if family.is_built_in and shipped_predictor().has_trials(problem, gpu):
+            break
+        if (family.is_legal if neighbour.is_alike else family.is_promising)(problem, gpu, config):
+            return Choice(family.name, family.space.in_order(config), None, "nearest")
     guess = best_guess(problem, gpu, sources.template, neighbours)
     has_rows = any((op, arch) == (problem.op.name, gpu.arch) for op, _, _, arch, _ in sources.fields_by_key)
     return guess and Choice(*guess, None, "nearest" if has_rows else "default")

@@ -1,16 +1,19 @@
 """Which rows are near a problem."""
 
 import functools
+import itertools
 from collections.abc import Mapping
 
 from tunegen.kernels.candidate import Candidate
 from tunegen.kernels.gpus import Gpu
+from tunegen.ops import families_of
 from tunegen.predictor.ranking import Neighbour
 from tunegen.problems import Problem
 from tunegen.winners.freshness import problem_of
 from tunegen.winners.sources import Sources
 from tunegen.winners.tables import Key, row_key
 from tunegen.winners.upgrading import Fields
+from tunegen.winners.winner import Winner
 
 FARTHEST = 3.0
 """Beyond this `Problem.distance`, a row or a preset says little about a problem."""
@@ -42,13 +45,20 @@ def nearest_keys(problem: Problem, gpu: Gpu, fields_by_key: Mapping[Key, Fields]
 
 def neighbours_of(problem: Problem, gpu: Gpu, sources: Sources) -> list[Neighbour]:
     """The few nearest tuned problems, each with its winner and, if that is the database's, the trials that it beat."""
-    own, neighbours = row_key(problem.op.name, problem.fields, gpu), []
-    near = {key: far for key, far in nearest_keys(problem, gpu, sources.fields_by_key).items() if far <= FARTHEST}
-    for key in [key for key in near if key != own][:_NEIGHBOURS]:
-        winner = next(sources.rows_of([key]))
-        if tuned := problem_of(winner):
-            # A trial that was timed faster, and yet lost, was lucky or is of older code.
-            losers = {each: time for each, time in sources.trials_of(winner).items() if time > winner.time_us}
-            times = {**losers, Candidate(winner.template, winner.config): winner.time_us}
-            neighbours.append(Neighbour(tuned, winner.gpu, near[key] + _OTHER_GPU * (winner.gpu != gpu), times))
-    return neighbours
+    own, families = row_key(problem.op.name, problem.fields, gpu), families_of(problem.op)
+
+    def is_in_its_space(winner: Winner) -> bool:
+        return winner.template in families and not families[winner.template].space.fault(winner.config)
+
+    def neighbour(key: Key, distance: float) -> Neighbour | None:
+        winner = next(filter(is_in_its_space, sources.rows_of([key])), None)
+        if winner is None or (tuned := problem_of(winner)) is None:
+            return None
+        # A trial that was timed faster, and yet lost, was lucky or is of older code.
+        losers = {each: time for each, time in sources.trials_of(winner).items() if time > winner.time_us}
+        times = {**losers, Candidate(winner.template, winner.config): winner.time_us}
+        return Neighbour(tuned, winner.gpu, distance + _OTHER_GPU * (winner.gpu != gpu), times)
+
+    distances = nearest_keys(problem, gpu, sources.fields_by_key)
+    near = (neighbour(key, distance) for key, distance in distances.items() if distance <= FARTHEST and key != own)
+    return list(itertools.islice(filter(None, near), _NEIGHBOURS))
