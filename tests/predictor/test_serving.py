@@ -157,9 +157,9 @@ def test_x_is_not_rounded_beside_a_layer_where_that_was_slower():
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
-@pytest.mark.parametrize("k", [64, 256, 512, 16384])
-def test_the_steps_of_a_gemv_follow_its_rows(arch, k):
-    p, gpu = get_op("nvfp4_gemv").problem(m=4096, k=k, l=1), Gpu.of_architecture(arch)
+@pytest.mark.parametrize(("m", "k"), [(4096, 64), (128, 256), (4096, 512), (256, 16384)])
+def test_the_steps_of_a_gemv_follow_its_rows(arch, m, k):
+    p, gpu = get_op("nvfp4_gemv").problem(m=m, k=k, l=1), Gpu.of_architecture(arch)
     assert min(k, 1024) <= served(p, gpu).config["BLOCK_K"] <= max(k, 256)
 
 

@@ -16,7 +16,7 @@ from tunegen.problems import Problem
 
 # Each config costs a run of its template, which a first call waits for.
 _MOST_TRIED, _MOST_RANKED = 128, 24
-_CORRECTED, _VARIED = 4, 2  # of the fastest
+_CORRECTED, _VARIED = 4, 3  # of the fastest
 _JOINING = 3  # of a neighbour's fastest
 
 _UNTRIED_SLOWDOWN = 0.02  # the least by which a config that a neighbour has no time for is taken to have lost there
