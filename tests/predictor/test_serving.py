@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 from support.authors import command, loaded
 from support.stored_rows import A100, H100, TOY_SPACE, TOY_TEMPLATE, WHEN, problem, python, store, table, trial
@@ -16,8 +17,10 @@ from tunegen.bench.suites import problems_of
 from tunegen.kernels.candidate import Candidate
 from tunegen.kernels.gpus import ARCHITECTURES, Gpu
 from tunegen.ops import families, families_of, get_op
-from tunegen.predictor.model import shipped_predictor
+from tunegen.predictor.features import Place
+from tunegen.predictor.model import Shortlisted, shipped_predictor
 from tunegen.predictor.ranking import Ranking
+from tunegen.predictor.shortlists import shortlist
 from tunegen.tuning.history import History
 from tunegen.tuning.store import Store
 from tunegen.winners.catalog import CATALOG
@@ -76,6 +79,32 @@ def test_experts_get_a_config_that_suits_them_in_buckets_that_nobody_tuned(m):
     p = get_op("moe").problem(m=m, experts=40, top_k=8, hidden=1536, intermediate=512)
     name, config = served(p)
     assert families()[name].is_promising(p, H100, config)
+
+
+@pytest.mark.parametrize(
+    ("op", "fields", "arch", "knob", "value"),
+    [
+        ("w4a16", {"m": 256, "n": 5120, "k": 13824}, "sm_90a", "STREAM_K", 1),
+        ("nvfp4_gemv", {"m": 4096, "k": 4096}, "sm_100a", "UNPACK", "hardware"),
+    ],
+)
+def test_no_guess_turns_a_knob_to_a_value_that_no_trial_has_run(op, fields, arch, knob, value):
+    p, gpu, predictor = get_op(op).problem(**fields), Gpu.of_architecture(arch), shipped_predictor()
+
+    def offered(values):
+        changed = msgspec.structs.replace(predictor, timed_values=predictor.timed_values | {knob: values})
+        ranking = Ranking(changed, p, gpu)
+        return any(each.config.get(knob) == value for each in ranking._variations(list(families_of(p.op).values())))
+
+    assert (offered([]), offered([value])) == (False, True)
+
+
+def test_a_few_trials_of_its_own_do_not_cost_a_family_its_twins_shortlist():
+    predictor, family = shipped_predictor(), families()["w8a16_wgmma"]
+    own = {family.name: [Shortlisted(dict(family.space.default), [Place(9, 17)])]}
+    with_own = msgspec.structs.replace(predictor, shortlists=predictor.shortlists | own)
+    p = get_op("w8a16").problem(m=256, n=4096, k=4096)
+    assert len(set(shortlist(with_own, [family], p, H100))) > 20
 
 
 def test_the_default_is_what_a_user_with_no_rows_is_served():

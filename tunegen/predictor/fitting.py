@@ -14,6 +14,7 @@ import numpy as np
 
 from tunegen.kernels.candidate import Candidate
 from tunegen.kernels.gpus import Gpu
+from tunegen.kernels.space import KnobValue
 from tunegen.ops import families, families_of
 from tunegen.predictor.features import Features, Place, place_of
 from tunegen.predictor.model import Predictor, Shortlisted, Tree
@@ -43,6 +44,7 @@ def fit(cases: Sequence[Case]) -> Predictor:
     for case in cases:
         architectures[case.problem.op.name].add(case.gpu.arch)
     predictor = Predictor({op: sorted(each) for op, each in architectures.items()}, _shortlists(cases))
+    predictor.timed_values = _timed_values(cases)
     evidence = _Evidence([list(_rows(predictor, case)) for case in cases])
     weights = _fit_weights(evidence)
     predictor.weights = {name: float(weight) for name, weight in zip(evidence.names, weights, strict=True) if weight}
@@ -62,6 +64,13 @@ def _shortlists(cases: Sequence[Case]) -> dict[str, list[Shortlisted]]:
     for candidate in sorted(places, key=lambda each: (each.family, sorted(each.config.items()))):
         shortlists[candidate.family].append(Shortlisted(dict(candidate.config), sorted(places[candidate])))
     return dict(shortlists)
+
+
+def _timed_values(cases: Sequence[Case]) -> dict[str, list[KnobValue]]:
+    values = defaultdict(list)
+    for knob, value in sorted({pair for case in cases for each in case.times for pair in each.config.items()}, key=str):
+        values[knob].append(value)
+    return dict(values)
 
 
 def _portable_forms(candidate: Candidate, problem: Problem) -> Iterator[Candidate]:

@@ -36,6 +36,8 @@ class Predictor(msgspec.Struct):
     """By op, those that it has seen trials of."""
     shortlists: dict[str, list[Shortlisted]] = {}
     """By family."""
+    timed_values: dict[str, list[KnobValue]] = {}
+    """By knob. Any other value may be code that has only been compiled, so no guess turns a knob to it."""
     weights: dict[str, float] = {}
     trees: list[Tree] = []
 
@@ -62,6 +64,7 @@ class Predictor(msgspec.Struct):
         parts = {
             "architectures": text(self.architectures),
             "shortlists": lines(shortlists, "{}"),
+            "timed_values": lines([f"{text(knob)}: {text(each)}" for knob, each in self.timed_values.items()], "{}"),
             "weights": lines(weights, "{}"),
             "trees": lines([*map(text, self.trees)], "[]"),
         }

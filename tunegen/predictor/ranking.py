@@ -87,9 +87,12 @@ class Ranking:
     def _variations(self, among: Sequence[Family]) -> Iterator[Candidate]:
         """For a problem that no contender suits: of each family's fastest that are legal."""
         ranked = _least_first(self.log_times(self.contenders(among, promising=False), promising=False))
+        timed = self._predictor.timed_values
         for family in among:
             for _, config in [each for each in ranked if each.family == family.name][:_VARIED]:
-                yield from (Candidate(family.name, each) for each in family.space.variations(config))
+                for varied in family.space.variations(config):
+                    if all(value in timed.get(knob, ()) for knob, value in varied.items() - config.items()):
+                        yield Candidate(family.name, varied)
 
     def _corrected(self, times: Mapping[Candidate, float], neighbours: Sequence[Neighbour]) -> dict[Candidate, float]:
         """The model is taken to err here as it does on the neighbours, the more so the nearer they are."""

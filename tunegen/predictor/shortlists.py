@@ -19,7 +19,7 @@ def shortlist(predictor: Predictor, among: Iterable[Family], problem: Problem, g
     """The nearest first. Not all of them need be in their spaces."""
     here, entries = place_of(problem, gpu), []
     for family in among:
-        for config, places in predictor.shortlists.get(measured_twin(predictor, family), []):
+        for config, places in itertools.chain(*(predictor.shortlists[name] for name in _alike(predictor, family))):
             entries.append((min(_distance(here, place) for place in places), family, config))
     entries.sort(key=lambda entry: entry[0])
     for _, family, config in itertools.takewhile(lambda entry: entry[0] <= entries[0][0] + _REACH, entries):
@@ -34,13 +34,16 @@ def stated_configs(predictor: Predictor, family: Family) -> Iterator[Candidate]:
 
 
 def measured_twin(predictor: Predictor, family: Family) -> str:
-    """A family with no trials counts as one that has the same knobs, or one more: it is made of the same parts."""
-    if family.name not in predictor.shortlists:
-        knobs = family.space.knobs.keys()
-        for name, (first, *_) in predictor.shortlists.items():
-            if knobs <= first.config.keys() and len(first.config) - len(knobs) <= 1:
-                return name
-    return family.name
+    """What a family counts as in the model: itself, unless it has no trials."""
+    return family.name if family.name in predictor.shortlists else next(_alike(predictor, family), family.name)
+
+
+def _alike(predictor: Predictor, family: Family) -> Iterator[str]:
+    """The families with trials that have the same knobs, or one more. They are made of the same parts."""
+    knobs = family.space.knobs.keys()
+    for name, (first, *_) in predictor.shortlists.items():
+        if name == family.name or (knobs <= first.config.keys() and len(first.config) - len(knobs) <= 1):
+            yield name
 
 
 def _distance(a: Place, b: Place) -> float:
