@@ -19,14 +19,14 @@ class RecordedMeasurer:
 
     def __init__(self, recording: Recording, gpu: Gpu) -> None:
         self._recording, self.gpu = recording, gpu
-        self._recorded = {candidate.key for candidate in recording.candidates}
+        self._recorded = set(recording.candidates)
 
     def candidates(self, problem: Problem, families: Sequence[str]) -> list[Candidate]:
         return [candidate for candidate in self._recording.candidates if candidate.family in families]
 
     def code_hash(self, problem: Problem, candidate: Candidate) -> str | None:
         text = repr((candidate.family, sorted(candidate.config.items())))
-        return hashlib.sha256(text.encode()).hexdigest()[:16] if candidate.key in self._recorded else None
+        return hashlib.sha256(text.encode()).hexdigest()[:16] if candidate in self._recorded else None
 
     def trial(self, problem: Problem, candidate: Candidate, drop_losers: bool) -> Measurement:
         return self.verify(problem, candidate)

@@ -2,7 +2,7 @@
 
 import functools
 import statistics
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tunegen.errors import TunegenError
@@ -67,24 +67,24 @@ def run_final_round(runner: TrialRunner, baselines: Baselines) -> Verdict:
     runner.store.put_winner(winner)
     failed = _failed(runner.trials)
     # Last, since these say that the run is over.
-    runner.record((each.candidate, each.measurement) for each in finalists if each.candidate.key not in failed)
+    runner.record((each.candidate, each.measurement) for each in finalists if each.candidate not in failed)
     noisy = statistics.median(laps.noise for laps in race.laps) > _DISTURBED_NOISE
     return Verdict(winner, race.shared or noisy)
 
 
 def _checked_finalists(runner: TrialRunner, baselines: Sequence[Candidate]) -> list[tuple[Candidate, Measurement]]:
     """When a finalist fails, the next in line takes its place."""
-    passed: dict[Hashable, tuple[Candidate, Measurement]] = {}
+    passed: dict[Candidate, Measurement] = {}
     verify = functools.partial(runner.measurer.verify, runner.problem)
     while True:
         failed = _failed(runner.trials)
-        wanted = {candidate.key: candidate for candidate in (*baselines, *_fastest(latest(runner.trials)))}
-        new = [candidate for key, candidate in wanted.items() if key not in passed and key not in failed]
+        wanted = dict.fromkeys([*baselines, *_fastest(latest(runner.trials))])
+        new = [candidate for candidate in wanted if candidate not in passed and candidate not in failed]
         if not new:
-            return list(passed.values())
+            return list(passed.items())
         for candidate, check in zip(new, runner.threads.map(verify, new), strict=True):
             if check.status == Status.OK:
-                passed[candidate.key] = candidate, check
+                passed[candidate] = check
             else:
                 runner.record([(candidate, check)])
 
@@ -120,8 +120,8 @@ def _fastest(trials: Iterable[Trial]) -> list[Candidate]:
     return [candidate_of(trial) for trial in leaders + close]
 
 
-def _failed(trials: Iterable[Trial]) -> set[Hashable]:
-    return {candidate_of(trial).key for trial in trials if trial.time_us is None}
+def _failed(trials: Iterable[Trial]) -> set[Candidate]:
+    return {candidate_of(trial) for trial in trials if trial.time_us is None}
 
 
 def _why_none(trials: Sequence[Trial]) -> str:

@@ -35,7 +35,7 @@ def score(trial: Trial) -> float:
 
 def latest(trials: Sequence[Trial]) -> list[Trial]:
     """Each candidate's last word: one that failed its second check no longer has a time."""
-    return list({candidate_of(trial).key: trial for trial in trials}.values())
+    return list({candidate_of(trial): trial for trial in trials}.values())
 
 
 def seconds_spent(trials: Sequence[Trial]) -> float:

@@ -43,8 +43,8 @@ class TrialRunner:
 
     def sweep(self, candidates: Sequence[Candidate]) -> None:
         """Time all of them, losers too."""
-        done = {candidate_of(trial).key for trial in self.trials}
-        left = [candidate for candidate in candidates if candidate.key not in done]
+        done = set(map(candidate_of, self.trials))
+        left = [candidate for candidate in candidates if candidate not in done]
         ask = functools.partial(next, iter(left), None)
         self._try(ask, lambda *result: None, Budget(len(done) + len(left)), drop_losers=False)
 

@@ -56,7 +56,7 @@ candidates = st.builds(Candidate, st.sampled_from(["total", "=f", "16"]), config
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @example(written=[Candidate("total", {"A": value}) for value in [1, *TRICKY]])
-@given(written=st.lists(candidates, min_size=1, max_size=8, unique_by=lambda candidate: candidate.key))
+@given(written=st.lists(candidates, min_size=1, max_size=8, unique=True))
 def test_whatever_is_written_reads_back_and_holds_no_formula(tmp_path, written):
     write_sweep(path := tmp_path / "sweep.csv", [(each, "ok", time, time) for time, each in enumerate(written, 1)])
     recording = read_recording(path)

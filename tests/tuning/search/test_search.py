@@ -36,10 +36,6 @@ def recorded(candidates, score=bowl):
     return Recording((candidate, score(candidate)) for candidate in candidates)
 
 
-def keys(candidates):
-    return [candidate.key for candidate in candidates]
-
-
 SIZES = [1, 2, 4, 8, 16, 32]
 MMA = family("mma", A=SIZES, B=SIZES, C=SIZES, D=SIZES, UNPACK=["lop3", "prmt"])
 DECODE = family("decode", A=[2, 3, 4, 5], E=SIZES, F=SIZES, SWAP=[False, True])
@@ -56,20 +52,20 @@ def test_any_order_of_asks_and_tells_gives_each_candidate_once(sampler, candidat
     starts = [*candidates[-2:], *candidates[-1:], Candidate("f", {"Z": 1})]
     search, seen, pending = Search(candidates, starts, sampler=sampler), [], []
     while candidate := search.ask():
-        seen.append(candidate.key)
+        seen.append(candidate)
         pending.append(candidate)
         while pending and data.draw(st.booleans()):
             search.tell(pending.pop(data.draw(st.integers(0, len(pending) - 1))), data.draw(scores))
         other = data.draw(st.none() | st.sampled_from(candidates))
-        if other and other.key not in seen:
-            seen.append(other.key)
+        if other and other not in seen:
+            seen.append(other)
             search.tell(other, data.draw(scores))
-    assert Counter(seen) == Counter(set(keys(candidates)))
+    assert Counter(seen) == Counter(set(candidates))
 
 
 def test_a_budget_beyond_the_surrogates_memory_still_ends_with_every_candidate():
     candidates = family("f", A=range(1, 101), B=[1, 2, 4, 8])
-    assert Counter(keys(trials(recorded(candidates), 1000, seed=0))) == Counter(keys(candidates))
+    assert Counter(trials(recorded(candidates), 1000, seed=0)) == Counter(candidates)
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)
@@ -92,7 +88,7 @@ def test_a_resumed_search_goes_on_from_what_it_is_told():
     for candidate in earlier:
         search.tell(candidate, bowl(candidate))
     later = [search.ask() for _ in range(10)]
-    assert not set(keys(later)) & set(keys(earlier))
+    assert not set(later) & set(earlier)
     assert statistics.median(map(bowl, later)) < np.quantile([bowl(each) for each in MMA], 0.2)
 
 
@@ -154,7 +150,7 @@ def test_one_sampler_object_spends_every_trial_on_a_new_candidate_of_problem_aft
     problems = [square, family("f", A=[3, 5, 7], B=SIZES, C=["x", "y"])[3:], square[:3] + DECODE[::11], square[:1]]
     for candidates in problems:
         recording = recorded(candidates, lambda each: None if each.config["A"] == 5 else bowl(each))
-        assert Counter(keys(trials(recording, 100, 0, candidates[:1], sampler))) == Counter(keys(candidates))
+        assert Counter(trials(recording, 100, 0, candidates[:1], sampler)) == Counter(candidates)
 
 
 def test_a_used_tpe_still_samples_the_next_problems_knobs_jointly():
