@@ -1,7 +1,6 @@
 """Fit the predictor to the winners and trials in tuning_db/, and write it there. It needs no GPU."""
 
 import argparse
-import math
 import statistics
 from collections import defaultdict
 
@@ -24,10 +23,9 @@ def cases_of(table):
     rows = list(file_rows(table).values())
     times = defaultdict(dict)
     for trial in read_kept(folder_of(table)):
-        if trial.chained_us:
+        if trial.time_us:
             problem = get_op(trial.op).problem(**trial.problem)
-            score = math.sqrt(trial.chained_us * (trial.spaced_us or trial.chained_us))
-            times[problem][Candidate(trial.template, trial.config)] = score
+            times[problem][Candidate(trial.template, trial.config)] = trial.time_us
     winners = {problem_of(row): {Candidate(row.template, row.config): row.time_us} for row in rows}
     for problem in {**winners, **times}:
         fastest_first = dict(sorted(times[problem].items(), key=lambda pair: pair[1]))

@@ -8,9 +8,7 @@ import tempfile
 from pathlib import Path
 
 from tunegen import files
-from tunegen.ops import families
 from tunegen.tuning.kept_trials import folder_of, read_kept
-from tunegen.tuning.measuring import Measurement, Status
 from tunegen.tuning.store import Store, Trial
 from tunegen.winners.tables import read_table
 
@@ -29,9 +27,8 @@ main { grid-template-columns: minmax(0, 11fr) minmax(0, 10fr) minmax(0, 12fr) }
 def store_kept_trials(database, gpu):
     trials = []
     for kept in read_kept(folder_of(TABLE)):
-        score = Measurement(Status(kept.status), "", kept.chained_us, kept.spaced_us).time_us
-        candidate = families()[kept.template].space.op, kept.problem, gpu, kept.template, kept.config
-        outcome = kept.status, None, score, kept.chained_us, kept.spaced_us
+        candidate = kept.op, kept.problem, gpu, kept.template, kept.config
+        outcome = kept.status, None, kept.time_us, kept.chained_us, kept.spaced_us
         trials.append(Trial(*candidate, *outcome, "", "", "", measured_at=f"{kept.measured}T00:00:00Z", run="kept"))
     with Store(database) as store:
         store.add_trial(*trials)

@@ -1,6 +1,5 @@
 """One problem's times from one run, and the figures that follow from them."""
 
-import math
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tunegen.bench.routing import Routing, bytes_read
 from tunegen.problems import Problem
+from tunegen.tuning.measuring import score_of
 from tunegen.winners.dispatch import Choice
 
 TUNED, DEFAULT, FLOOR = "tuned", "default", "floor"
@@ -21,7 +21,7 @@ class Times(NamedTuple):
 
     @property
     def score(self) -> float:
-        return math.sqrt(self.chained_us * self.spaced_us)
+        return score_of(self.chained_us, self.spaced_us)
 
 
 @dataclass

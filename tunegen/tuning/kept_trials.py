@@ -14,6 +14,7 @@ from tunegen import files
 from tunegen.kernels.gpus import Gpu
 from tunegen.kernels.space import Config, KnobValue
 from tunegen.ops import OPS, families_of
+from tunegen.tuning.measuring import Measurement, Status
 from tunegen.winners.database import KEY_COLUMNS, reading
 from tunegen.winners.tables import canonical
 from tunegen.winners.upgrading import Fields, upgraded_config, upgraded_fields, upgraded_key
@@ -30,6 +31,10 @@ class KeptTrial(NamedTuple):
     chained_us: float | None  # None if it failed
     spaced_us: float | None  # None also for a clear loser
     measured: str  # the day
+
+    @property
+    def time_us(self) -> float | None:
+        return Measurement(Status(self.status), "", self.chained_us, self.spaced_us).time_us
 
 
 def folder_of(table: Path) -> Path:

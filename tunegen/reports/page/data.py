@@ -1,7 +1,6 @@
 """What the report shows, as plain data."""
 
 import json
-import math
 import re
 import sqlite3
 from collections import defaultdict
@@ -13,6 +12,7 @@ from tunegen.ops import families_of
 from tunegen.problems import Problem
 from tunegen.problems.op import ITEM_BYTES
 from tunegen.reports.page.searches import Attempt, Failures, knob_effects
+from tunegen.tuning.measuring import score_of
 from tunegen.winners.catalog import CATALOG
 from tunegen.winners.database import KEY_COLUMNS, reading
 from tunegen.winners.filters import GpuNames
@@ -114,7 +114,7 @@ def _peers(connection: sqlite3.Connection) -> list[dict[str, Any]]:
     latest = {}
     for name, chained_us, spaced_us, *stored in rows:
         key, _ = upgraded_key(tuple(stored))
-        latest[key, name] = math.sqrt(chained_us * spaced_us)
+        latest[key, name] = score_of(chained_us, spaced_us)
     return [_place(key) | {"name": name, "time_us": score} for (key, name), score in latest.items()]
 
 

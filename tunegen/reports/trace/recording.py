@@ -1,6 +1,5 @@
 """Run the kernel that serves a problem with its marks switched on, and see where the time goes."""
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +18,7 @@ from tunegen.reports.trace.log import Clock, Warp, read_log
 from tunegen.reports.trace.views import time_by_phase
 from tunegen.runtime.launcher import Launcher
 from tunegen.runtime.serving import load
+from tunegen.tuning.measuring import score_of
 from tunegen.tuning.measuring.timing import Graph, chained_and_spaced
 from tunegen.tuning.measuring.workload import Workload
 from tunegen.winners.catalog import CATALOG
@@ -81,7 +81,7 @@ def trace(problem: Problem, marks: int | None = None, db: StrPath | None = None)
         "problem": str(problem),
         "gpu": gpu.name,
         **{name: getattr(choice, name) for name in ("template", "config", "match")},
-        "time_us": math.sqrt(chained_us * spaced_us),
+        "time_us": score_of(chained_us, spaced_us),
         "span_us": max(warp.times[-1] for warp in warps) / 1e3,
         "overhead_us": traced_us - spaced_us,
         "overhead": traced_us / spaced_us - 1,

@@ -45,6 +45,11 @@ class Failure(TunegenError):
         return self.reason
 
 
+def score_of(chained_us: float, spaced_us: float) -> float:
+    """What tuning minimises, and what kernels are compared by."""
+    return math.sqrt(chained_us * spaced_us)
+
+
 @dataclass(frozen=True)
 class Measurement:
     status: Status
@@ -57,7 +62,7 @@ class Measurement:
     @property
     def time_us(self) -> float | None:
         """The score. A clear loser was only timed chained."""
-        return self.chained_us and math.sqrt(self.chained_us * (self.spaced_us or self.chained_us))
+        return self.chained_us and score_of(self.chained_us, self.spaced_us or self.chained_us)
 
 
 class Laps(NamedTuple):
@@ -76,12 +81,12 @@ class Laps(NamedTuple):
 
     @property
     def time_us(self) -> float:
-        return math.sqrt(self.chained_us * self.spaced_us)
+        return score_of(self.chained_us, self.spaced_us)
 
     @property
     def noise(self) -> float:
         """The standard deviation of the score, as a share of it."""
-        return statistics.pstdev(math.sqrt(a * b) for a, b in zip(*self, strict=True)) / self.time_us
+        return statistics.pstdev(score_of(*lap) for lap in zip(*self, strict=True)) / self.time_us
 
 
 class Race(NamedTuple):

@@ -4,7 +4,6 @@ import csv
 import functools
 import io
 import itertools
-import math
 import re
 import sys
 from collections import Counter
@@ -14,7 +13,7 @@ from typing import TextIO
 from tunegen.errors import InvalidValue
 from tunegen.files import Destination, StrPath
 from tunegen.kernels.candidate import Candidate
-from tunegen.tuning.measuring import Status
+from tunegen.tuning.measuring import Status, score_of
 from tunegen.tuning.recordings import cells
 
 Scored = tuple[Candidate, float | None]
@@ -54,7 +53,7 @@ def read_sweep(text: TextIO, most_rows: int) -> Iterator[Scored]:
         score = None
         if _plain(statuses[row]) not in _FAILURES:
             chained, spaced = (cells.read_time(columns[name][row], decimal, f"line {line}: {name}") for name in _TIMES)
-            score = math.sqrt(chained * spaced) if chained and spaced else None
+            score = score_of(chained, spaced) if chained and spaced else None
         yield Candidate(cells.unquoted(templates[row]) or UNNAMED, config), score
 
 
