@@ -91,9 +91,8 @@ def speedups(comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
     """For each 8-bit type and M, the geometric mean over the layers of our speed-up over each other kernel."""
     groups: dict[tuple[str, int], list[Comparison]] = {}
     for each in comparisons:
-        groups.setdefault((each.problem.fields.get("activations", each.problem.format), each.problem.m), []).append(
-            each
-        )
+        kind = each.problem.fields.get("activations", each.problem.format)
+        groups.setdefault((kind, each.problem.m), []).append(each)
     names = dict.fromkeys(name for each in comparisons for name in each.times if name not in (TUNED, DEFAULT))
     return [
         {"type": kind, "m": m, "over": {name: _mean_speedup(group, name) for name in names}}

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from tunegen.kernels.candidate import Candidate
 from tunegen.kernels.family import Family
 from tunegen.kernels.gpus import Gpu
+from tunegen.kernels.space import Config
 from tunegen.ops import families
 from tunegen.predictor.features import Place, place_of
 from tunegen.predictor.model import Predictor
@@ -23,19 +24,24 @@ def shortlist(predictor: Predictor, among: Iterable[Family], problem: Problem, g
             entries.append((min(_distance(here, place) for place in places), family, config))
     entries.sort(key=lambda entry: entry[0])
     for _, family, config in itertools.takewhile(lambda entry: entry[0] <= entries[0][0] + _REACH, entries):
-        yield Candidate(family.name, family.space.in_order(family.space.upgraded(config)))
+        yield _adopted(family, config)
 
 
 def stated_configs(predictor: Predictor, family: Family) -> Iterator[Candidate]:
     """Its default and presets, and its twin's."""
     twin = families().get(measured_twin(predictor, family), family)
     for config in (family.space.default, *(preset.config for preset in (*family.space.presets, *twin.space.presets))):
-        yield Candidate(family.name, family.space.in_order(family.space.upgraded(config)))
+        yield _adopted(family, config)
 
 
 def measured_twin(predictor: Predictor, family: Family) -> str:
     """What a family counts as in the model: itself, unless it has no trials."""
     return family.name if family.name in predictor.shortlists else next(_alike(predictor, family), family.name)
+
+
+def _adopted(family: Family, config: Config) -> Candidate:
+    """It may be a twin's, or of an earlier form of the space."""
+    return Candidate(family.name, family.space.in_order(family.space.upgraded(config)))
 
 
 def _alike(predictor: Predictor, family: Family) -> Iterator[str]:

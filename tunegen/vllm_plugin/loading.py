@@ -44,8 +44,9 @@ def watch(layer: nn.Module, prefix: str, method: Any, quant_config: Any) -> None
     """Called with each layer of a model that is being built, and the method that vLLM has chosen for it."""
     if isinstance(layer, _LAYERS) and not isinstance(method, _UNQUANTIZED):
         model, config = _model_being_built(), get_current_vllm_config()
-        activations = Activations(config, quant_config)  # a mistake in the options should not wait for the weights
-        _loads.setdefault(model, _Load(activations)).waiting.add(layer)
+        if model not in _loads:  # here, since a mistake in the options should not wait for the weights
+            _loads[model] = _Load(Activations(config, quant_config))
+        _loads[model].waiting.add(layer)
         method.process_weights_after_loading = functools.partial(_take, model, config, method, prefix)
 
 

@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
@@ -82,12 +82,12 @@ def command(
     sweep = None if record is None else Destination(record, db).path
     limit = None if budget is None else Budget.read(budget)
     settings = TuneSettings(limit, refresh, tuple(templates or ()), sweep, timeout, read_sampler(sampler))
+    flags: dict[str, Any] = {"format": format, "zero_point": zero_point, "dtype": dtype, "activations": activations}
     notes: list[str] = []
     if workload is not None:
         if not problems:
             raise InvalidValue(f"{workload} names no problem")
     elif suite is not None:
-        flags = {"format": format, "zero_point": zero_point, "dtype": dtype, "activations": activations}
         sizes = options.group_sizes(group_size)
         problems = [problem for size in sizes for problem in problems_of(suite, group_size=size, **flags)]
     elif model is None:
@@ -95,9 +95,8 @@ def command(
     else:
         from tunegen.checkpoints.plan import plan_model
 
-        flags = {"format": format, "zero_point": zero_point, "dtype": dtype}
         sizes = options.group_sizes(group_size)
-        plans = [plan_model(model, 1 if tp is None else tp, activations, group_size=size, **flags) for size in sizes]
+        plans = [plan_model(model, 1 if tp is None else tp, group_size=size, **flags) for size in sizes]
         problems = [problem for plan in plans for problem in plan.problems]
         notes = list(dict.fromkeys(note for plan in plans for note in plan.notes))
     check_database(db)

@@ -63,11 +63,11 @@ class Search:
 
     def _outsider(self) -> int | None:
         """When it is their turn, the untried one that is most like the best so far."""
-        untried = [index for index in self._outsiders if index not in self._trials]
-        if len(self._trials) % OUTSIDERS_TURN or not untried or not self._scores:
+        if len(self._trials) % OUTSIDERS_TURN or not self._scores:
             return None
+        untried = (index for index in self._outsiders if index not in self._trials)
         best = self._legal.params(min(self._scores, key=self._scores.__getitem__)).items()
-        return max(untried, key=lambda index: len(self._legal.params(index).items() & best))
+        return max(untried, key=lambda index: len(self._legal.params(index).items() & best), default=None)
 
     def _open_trial(self, wanted: int | None) -> int:
         if wanted is not None:
