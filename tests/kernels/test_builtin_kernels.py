@@ -66,7 +66,7 @@ def test_the_hardware_fp4_conversion_is_among_them(sample, arch):
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.arch)
 def test_any_problem_has_a_default_and_it_is_code_that_has_been_run(gpu):
     rng = random.Random(gpu.arch)
-    for problem in (draw_problem(op, rng) for op in OPS.values() for _ in range(6)):
+    for problem in (draw_problem(op, rng) for op in OPS.values() for _ in range(20)):
         if getattr(problem, "format", None) == "fp8" and not gpu.has("fp8"):
             continue
         family, config = default_config(problem, gpu)
