@@ -14,7 +14,7 @@ from tunegen.checkpoints.roundable import USUALLY_DENSE, matrix_shape, roundable
 from tunegen.checkpoints.schemes import Scheme
 from tunegen.checkpoints.skeleton import Skeleton
 from tunegen.checkpoints.stacks import experts_of, projections
-from tunegen.checkpoints.stored import Layer, Packed, is_saved, saved_experts
+from tunegen.checkpoints.stored import Layer, LayerReader, Packed, is_saved, saved_experts
 from tunegen.errors import InvalidValue
 
 
@@ -35,9 +35,10 @@ _SchemeOf = Callable[[Sequence[str]], Scheme | None]  # from the names that a mo
 
 def stored_layers(checkpoint: Checkpoint, packed: Packed, skeleton: Skeleton) -> Found:
     """Those that the safetensors headers show."""
+    reader = LayerReader(checkpoint, lambda module: module if skeleton.failure else skeleton.renaming.renamed(module))
 
     def layer(module: str) -> Layer:
-        found = packed.layer(module, checkpoint.modules[module])
+        found = reader.layer(module, checkpoint.modules[module])
         if found.bias and found.scheme.packing == "gptq" and not skeleton.failure:  # AutoGPTQ gives every layer one
             name = skeleton.renaming.module(module)
             return found._replace(bias=not name or getattr(skeleton.model.get_submodule(name), "bias", 0) is not None)
@@ -53,14 +54,13 @@ def stored_layers(checkpoint: Checkpoint, packed: Packed, skeleton: Skeleton) ->
         if is_saved(headers.get(stored, {})):
             layers = {saved_experts(headers[stored])}
         else:
-            layers = {packed.layer(*each) for role in projections(headers, mixture).values() for each in role}
+            layers = {reader.layer(*each) for role in projections(headers, mixture).values() for each in role}
         return ExpertLayers(mixture, top_k(skeleton.model, name), frozenset(layers))
 
     def readers() -> _Readers:
         yield from ((module, partial(layer, module)) for module in packed.layers)
         yield from ((stored, partial(experts, stored, members)) for stored, members in packed.mixtures.items())
 
-    packed.renamed = lambda module: module if skeleton.failure else skeleton.renaming.renamed(module)
     return _found(readers())
 
 

@@ -33,10 +33,6 @@ class Packed:
     """`layers` names the packed modules that stand alone, and `mixtures` the modules of each block's experts."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
-        self._known: dict[Any, Layer] = {}
-        self.renamed: Callable[[str], str] = lambda module: module
-        """Gives a module's name in the model, which is the one that some configs use."""
         packed = [module for module, tensors in checkpoint.modules.items() if is_packed_module(module, tensors)]
         self.layers = [module for module in packed if not experts_of(module)]
         self.mixtures: dict[str, list[str]] = {name: [] for module in packed if (name := experts_of(module))}
@@ -47,17 +43,25 @@ class Packed:
     def __bool__(self) -> bool:
         return bool(self.layers or self.mixtures)
 
+
+class LayerReader:
+    """`renamed` gives a module's name in the model, which is the one that some configs use."""
+
+    def __init__(self, checkpoint: Checkpoint, renamed: Callable[[str], str]) -> None:
+        self._quantization, self._renamed = checkpoint.quantization, renamed
+        self._known: dict[Any, Layer] = {}
+
     def layer(self, name: str, tensors: Tensors) -> Layer:
         """Each kind of layer is examined once, since a mixture has tens of thousands."""
         if SAVED_LAYOUT in tensors:
             layout = saved_layout(tensors[SAVED_LAYOUT])
             scheme = Scheme(OWN_METHOD, layout.format, layout.group_size, layout.zero_point, "order" in tensors)
             return Layer(layout.n, layout.k, scheme, "bias" in tensors, layout.scale_type)
-        quantization = self._checkpoint.quantization
+        quantization = self._quantization
         if quantization is None:
             raise InvalidValue("its tensors are packed, but no file has a quantization config")
         headers = [(key, t.dtype, t.shape, t.is_meta or str(t.tolist())) for key, t in tensors.items()]
-        declared = quantization.declared(name, self.renamed(name)) if quantization.is_mixed else None
+        declared = quantization.declared(name, self._renamed(name)) if quantization.is_mixed else None
         if (kind := (declared, *headers)) not in self._known:
             scheme, layout = read_layer(layout_of, tensors, quantization, declared)
             self._known[kind] = Layer(layout.n, layout.k, scheme, "bias" in tensors, layout.scale_type)

@@ -16,7 +16,7 @@ from tunegen.checkpoints.mixtures import holds_experts, read_mixture
 from tunegen.checkpoints.renaming import Place, Renaming
 from tunegen.checkpoints.roundable import matrix_shape
 from tunegen.checkpoints.stacks import MEMBER, experts_of
-from tunegen.checkpoints.stored import Packed, check_shape, is_packed_module, is_saved, joined_bias
+from tunegen.checkpoints.stored import LayerReader, Packed, check_shape, is_packed_module, is_saved, joined_bias
 from tunegen.errors import InvalidValue
 from tunegen.models.layer import Linear
 from tunegen.models.replacing import install, vacate
@@ -51,9 +51,9 @@ class Repacking:
     """
 
     def __init__(self, model: Any, checkpoint: Checkpoint, packed: Packed, dtype: torch.dtype) -> None:
-        self._model, self._checkpoint, self._packed, self._dtype = model, checkpoint, packed, dtype
+        self._model, self._checkpoint, self._dtype = model, checkpoint, dtype
         self._renaming = Renaming(model)
-        packed.renamed = self._renaming.renamed
+        self._reader = LayerReader(checkpoint, self._renaming.renamed)
         self.sources: dict[str, Source] = {}
         layers = list(packed.layers)
         for stored, members in packed.mixtures.items():
@@ -93,7 +93,7 @@ class Repacking:
         with self._naming(max(parts)):
             if not all(parts):
                 raise InvalidValue(f"transformers joins it with a layer that is not packed, as {name}")
-            layers = [self._packed.layer(part, self._checkpoint.modules[part]) for part in parts]
+            layers = [self._reader.layer(part, self._checkpoint.modules[part]) for part in parts]
             for layer in layers:
                 check_shape((sum(layer.n for layer in layers), layer.k), product_shape or weight_shape)
             if getattr(module, "bias", None) is not None and not all(layer.bias for layer in layers):
@@ -120,16 +120,16 @@ class Repacking:
         headers, tensors = self._checkpoint.modules[stored], self._read(stored, device)
         if is_saved(tensors):
             return from_state(tensors), tensors.get("bias")
-        return decode_layers([tensors], self._packed.layer(stored, headers).scheme)[0], tensors.get("bias")
+        return decode_layers([tensors], self._reader.layer(stored, headers).scheme)[0], tensors.get("bias")
 
     def _add_experts(self, name: str, stored: str, members: list[str]) -> None:
         module = self._model.get_submodule(name)
         with self._naming(stored):
             mixture = read_mixture(module)
-            reader = ExpertsReader(self._packed, {each: self._checkpoint.modules[each] for each in members}, mixture)
+            stack = ExpertsReader(self._reader, {each: self._checkpoint.modules[each] for each in members}, mixture)
 
         def install_experts(device: torch.device) -> None:
-            experts = reader.read({each: self._read(each, device) for each in members})
+            experts = stack.read({each: self._read(each, device) for each in members})
             install(self._model, [name], experts.to(self._dtype), mixture)
 
         for parameter, _ in list(module.named_parameters()):

@@ -10,7 +10,7 @@ from tunegen.checkpoints.decoding import decode_layers
 from tunegen.checkpoints.mixtures import Mixture
 from tunegen.checkpoints.schemes import Scheme
 from tunegen.checkpoints.stacks import Projection, Tensors, projections
-from tunegen.checkpoints.stored import Layer, Packed, check_shape, common_format, is_saved, joined_bias
+from tunegen.checkpoints.stored import Layer, LayerReader, check_shape, common_format, is_saved, joined_bias
 from tunegen.errors import InvalidValue
 from tunegen.experts.description import read_description
 from tunegen.experts.module import Experts
@@ -22,12 +22,12 @@ from tunegen.weights.weight import Weight, pack
 class ExpertsReader:
     """Making one refuses whatever the headers of the block's modules show cannot be served."""
 
-    def __init__(self, packed: Packed, headers: Mapping[str, Tensors], mixture: Mixture) -> None:
+    def __init__(self, reader: LayerReader, headers: Mapping[str, Tensors], mixture: Mixture) -> None:
         self._mixture = mixture
         self._saved = next((module for module, tensors in headers.items() if is_saved(tensors)), None)
         if self._saved is None:
             found = projections(headers, mixture)
-            self._layers = {role: [packed.layer(*projection) for projection in each] for role, each in found.items()}
+            self._layers = {role: [reader.layer(*projection) for projection in each] for role, each in found.items()}
             distinct = {(role, layer) for role, layers in self._layers.items() for layer in layers}
             for role, layer in distinct:
                 self._check(role, layer)
