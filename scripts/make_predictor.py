@@ -10,6 +10,7 @@ from tunegen.ops import get_op
 from tunegen.predictor.fitting import Case, fit
 from tunegen.predictor.model import shipped_path
 from tunegen.predictor.ranking import Ranking
+from tunegen.predictor.timings import Timing, on_one_scale
 from tunegen.tuning.kept_trials import folder_of, read_kept
 from tunegen.winners.freshness import problem_of
 from tunegen.winners.sources import file_rows
@@ -21,15 +22,15 @@ LEAST_TRIALS = 10  # of a problem on which the choice among them is judged
 def cases_of(table):
     """A problem with trials and no row has its fastest trial for a winner. Its stand-in's trials are its own too."""
     rows = list(file_rows(table).values())
-    times = defaultdict(dict)
+    timings = defaultdict(list)
     for trial in read_kept(folder_of(table)):
-        if trial.time_us:
-            problem = get_op(trial.op).problem(**trial.problem)
-            times[problem][Candidate(trial.template, trial.config)] = trial.time_us
+        problem = get_op(trial.op).problem(**trial.problem)
+        timings[problem].append(Timing(Candidate(trial.template, trial.config), trial.time_us, trial.is_final))
+    times = {problem: timed for problem, each in timings.items() if (timed := on_one_scale(each))}
     winners = {problem_of(row): {Candidate(row.template, row.config): row.time_us} for row in rows}
     for problem in {**winners, **times}:
         winner = winners.get(problem) or dict([min(times[problem].items(), key=lambda pair: pair[1])])
-        timed = times.get(problem.stand_in, {}) | times[problem]
+        timed = times.get(problem.stand_in, {}) | times.get(problem, {})
         yield Case(problem, rows[0].gpu, winner | timed | winner)
 
 

@@ -64,6 +64,19 @@ def test_kept_values_keep_their_types(tmp_path):
     assert sorted(repr(each.config["UNPACK"]) for each in read_kept(tmp_path)) == sorted(map(repr, values))
 
 
+@pytest.mark.parametrize(
+    ("measured", "kept"),
+    [
+        ([("ok", 2), ("final", 3), ("ok", 4)], [("ok", 4), ("final", 3)]),
+        ([("final", 3), ("final", 5)], [("final", 5)]),
+        ([("ok", 2), ("final", 3), ("wrong", None)], [("wrong", None)]),
+    ],
+)
+def test_a_config_keeps_its_last_brief_and_final_times_until_it_fails(tmp_path, measured, kept):
+    write_kept(tmp_path, [KeptTrial("w4a16", problem().fields, "toy", DEFAULT, *each, None, "") for each in measured])
+    assert [(each.status, each.chained_us) for each in read_kept(tmp_path)] == kept
+
+
 def test_trials_of_a_stand_ins_family_are_kept_under_the_op_that_they_were_for(script, shipped):
     rounding = get_op("w4a8").problem(**problem().fields)
     database = store(winner(), trial(time_us=7.0), trial(time_us=8.0, op="w4a8", problem=rounding.fields))

@@ -25,12 +25,12 @@ _SHORTLISTED, _NEAR_TIE = 3, 1.03  # of a problem's fastest configs, those that 
 _SEARCHED = 12  # trials of one family on one problem
 _PLAINEST_GPU = Gpu.of_architecture("sm_86")
 
-_TRIAL_NOISE, _WINNER_LUCK = 0.03, 0.05  # in log time: of a brief timing, and of what decides between near ties
+_TRIAL_NOISE, _WINNER_LUCK = 0.03, 0.1  # in log time: of a brief timing, and of what decides between near ties
 _OUTLIER = 3  # an error of more times the noise pulls no harder
 _CAUTION = 5  # how much worse it is to take a slow config for fast than the reverse, since only the fastest serves
-_DAMPING = 10_000  # what a weight or a leaf must overcome: about the evidence of ten trials
+_DAMPING = 30_000  # what a weight or a leaf must overcome: about the evidence of thirty trials
 _NEWTON_STEPS, _NEWTON_RATE = 12, 0.6
-_TREES, _DEPTH, _TREE_RATE = 400, 5, 0.1
+_TREES, _DEPTH, _TREE_RATE = 300, 7, 0.2
 _FEATURES_TRIED, _CUTS = 0.25, 24  # for each split: a share of the features, at so many quantiles
 
 

@@ -1,6 +1,7 @@
 """Trials as the repository keeps them: for each GPU a folder, with a sorted CSV for each family.
 
-A line is the last measurement of one config on one problem. Fields are in small letters, and knobs in capitals.
+A line is the last brief trial of one config on one problem, or its last final round. Fields are in small letters, and
+knobs in capitals.
 """
 
 import csv
@@ -36,6 +37,10 @@ class KeptTrial(NamedTuple):
     def time_us(self) -> float | None:
         return Measurement(Status(self.status), "", self.chained_us, self.spaced_us).time_us
 
+    @property
+    def is_final(self) -> bool:
+        return self.status == Status.FINAL
+
 
 def folder_of(table: Path) -> Path:
     """Where the trials of a shipped table's GPU are."""
@@ -48,8 +53,13 @@ def read_kept(folder: Path) -> list[KeptTrial]:
 
 
 def write_kept(folder: Path, trials: Iterable[KeptTrial]) -> None:
-    """In the place of all that the folder held. Of two trials of one config, the later in `trials` is kept."""
-    last = {(each.op, canonical(each.problem), each.template, canonical(each.config)): each for each in trials}
+    """In the place of all that the folder held. Of two that would share a line, the later in `trials` is kept."""
+    last: dict[tuple[object, bool], KeptTrial] = {}
+    for trial in trials:
+        config = trial.op, canonical(trial.problem), trial.template, canonical(trial.config)
+        if trial.time_us is None:
+            last.pop((config, True), None)
+        last[config, trial.is_final] = trial
     for (op, name), path in _files(folder).items():
         if own := [trial for trial in last.values() if (trial.op, trial.template) == (op, name)]:
             folder.mkdir(parents=True, exist_ok=True)
@@ -99,7 +109,8 @@ def _as_csv(trials: list[KeptTrial]) -> str:
 
     def place(trial: KeptTrial) -> list[tuple[bool, Any]]:
         values: Mapping[str, KnobValue] = {**trial.problem, **trial.config}
-        return [(isinstance(value, str), value) for value in (values.get(column, "") for column in columns)]
+        cells = (*(values.get(column, "") for column in columns), trial.is_final)
+        return [(isinstance(value, str), value) for value in cells]
 
     text = io.StringIO()
     writer = csv.DictWriter(text, [*columns, *_OUTCOME], lineterminator="\n")

@@ -13,8 +13,11 @@ import msgspec
 
 from tunegen.errors import InvalidValue, TunegenError
 from tunegen.files import StrPath, database_path
-from tunegen.kernels.space import Config, KnobValue
+from tunegen.kernels.candidate import Candidate
+from tunegen.kernels.space import KnobValue
+from tunegen.predictor.timings import Timing
 from tunegen.winners.tables import Key, winner_from
+from tunegen.winners.upgrading import upgraded_config
 from tunegen.winners.winner import Winner
 
 APPLICATION_ID = int.from_bytes(b"tgen")
@@ -155,15 +158,19 @@ class StoredWinners(Mapping[Key, Winner]):
     def __len__(self) -> int:
         return len(self._rows)
 
-    def timed_trials(self, key: Key) -> list[tuple[str, Config, float]]:
-        """The template, config and time of a problem's last few, as the file is now. A later failure voids a time."""
-        query = f"""SELECT template, config, time_us FROM trials WHERE ({", ".join(KEY_COLUMNS)}) = (?, ?, ?, ?, ?)
-            ORDER BY run DESC, number DESC LIMIT {_LATEST_TRIALS}"""
+    def timings(self, key: Key) -> list[Timing]:
+        """Of a problem's last few trials, in order, as the file is now."""
+        query = f"""SELECT template, config, time_us, status = 'final' FROM trials
+            WHERE ({", ".join(KEY_COLUMNS)}) = (?, ?, ?, ?, ?) ORDER BY run DESC, number DESC LIMIT {_LATEST_TRIALS}"""
+
+        def timing(name: str, config: str, time_us: float | None, is_final: int) -> Timing:
+            candidate = Candidate(name, upgraded_config(key[0], name, _parse_config(config)))
+            return Timing(candidate, time_us and float(time_us), bool(is_final))
+
         # They only refine a guess, which a file that has since been damaged must not stop.
         with suppress(TunegenError, ValueError, TypeError), reading(self._path) as connection:
             rows = connection.execute(query, key).fetchall() if connection else []
-            last = {(name, config): time for name, config, time in reversed(rows)}
-            return [(name, _parse_config(config), float(time)) for (name, config), time in last.items() if time]
+            return [timing(*row) for row in reversed(rows)]
         return []
 
 

@@ -7,9 +7,10 @@ from contextlib import suppress
 from tunegen import files
 from tunegen.files import StrPath
 from tunegen.kernels.candidate import Candidate
+from tunegen.predictor.timings import on_one_scale
 from tunegen.winners.database import NotSqlite, StoredWinners, reading
 from tunegen.winners.tables import Key, key_of, read_table
-from tunegen.winners.upgrading import Fields, UpgradedWinners, upgraded_config
+from tunegen.winners.upgrading import Fields, UpgradedWinners
 from tunegen.winners.winner import Winner
 
 Rows = Mapping[Key, Winner]
@@ -40,8 +41,7 @@ class Sources:
     def trials_of(self, winner: Winner) -> dict[Candidate, float]:
         """The times of its problem's latest trials. A table has none."""
         stored, key = self._stored, key_of(winner)
-        trials = stored.timed_trials(key) if isinstance(stored, StoredWinners) and key in stored else []
-        return {Candidate(name, upgraded_config(winner.op, name, config)): time for name, config, time in trials}
+        return on_one_scale(stored.timings(key)) if isinstance(stored, StoredWinners) and key in stored else {}
 
     def rows_of(self, keys: Iterable[Key], shipped: bool = True) -> Iterator[Winner]:
         sources = self._all if shipped else self._own
