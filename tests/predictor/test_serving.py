@@ -3,6 +3,7 @@
 import os
 import runpy
 import statistics
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ from support.stored_rows import A100, H100, TOY_SPACE, TOY_TEMPLATE, WHEN, probl
 
 import tunegen
 from tunegen.bench.suites import problems_of
+from tunegen.files import SHIPPED_TABLES
 from tunegen.kernels.candidate import Candidate
 from tunegen.kernels.gpus import ARCHITECTURES, Gpu
 from tunegen.ops import families, families_of, get_op
@@ -21,7 +23,9 @@ from tunegen.predictor.features import Place, place_of
 from tunegen.predictor.model import Predictor, Shortlisted, shipped_predictor
 from tunegen.predictor.ranking import Ranking
 from tunegen.predictor.shortlists import shortlist
+from tunegen.predictor.timings import Timing, on_one_scale
 from tunegen.tuning.history import History
+from tunegen.tuning.kept_trials import read_kept
 from tunegen.tuning.store import Store
 from tunegen.winners.catalog import CATALOG
 from tunegen.winners.defaults import default_config
@@ -64,6 +68,18 @@ def test_it_has_never_seen_the_layers_that_it_is_judged_on(cases):
     judged = {(p.n, p.k) for p in problems_of("untuned")}
     assert len(judged) == 12
     assert not judged & {(case.problem.fields.get("n"), case.problem.fields.get("k")) for case in cases}
+
+
+def test_its_choices_for_those_layers_were_among_the_fastest_that_tuning_tried():
+    timings = defaultdict(list)
+    for kept in read_kept(SHIPPED_TABLES / "trials/held-out/h100"):
+        timing = Timing(Candidate(kept.template, kept.config), kept.time_us, kept.is_final)
+        timings[get_op(kept.op).problem(**kept.problem)].append(timing)
+    searches = [(on_one_scale(timings[p]), served(p)) for p in problems_of("untuned")]
+    shares = [min(times.values()) / times[choice] for times, choice in searches if choice in times]
+    assert len(shares) >= 45  # another fit may choose configs that were not tried
+    assert statistics.geometric_mean(shares) > 0.95
+    assert min(shares) > 0.85
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)

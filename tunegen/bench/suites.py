@@ -35,7 +35,7 @@ def _experts() -> Suite:
 
 
 def _untuned() -> Suite:
-    """Fused layers of real models. The predictor is judged on them, so `tuning_db/` must never hold their trials."""
+    """Fused layers of real models. The predictor is judged on them, so it must never be fitted to their trials."""
     layers = {
         "Qwen2.5-1.5B": [(17920, 1536), (1536, 8960)],
         "Qwen3-4B": [(6144, 2560), (19456, 2560), (2560, 9728)],
