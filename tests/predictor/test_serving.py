@@ -39,6 +39,13 @@ def cases():
     return runpy.run_path(str(Path(__file__).parents[2] / "scripts/make_predictor.py"))["shipped_cases"]()
 
 
+@pytest.fixture
+def no_shipped_rows(shipped):
+    """The shipped predictor alone, so that the user's rows are the nearest whatever the tables come to hold."""
+    (shipped / "predictor").symlink_to(SHIPPED_TABLES / "predictor")
+    CATALOG.refresh()
+
+
 def served(p=UNTUNED, gpu=H100):
     choice = CATALOG.choose(p, gpu)
     return Candidate(choice.template, choice.config)
@@ -140,14 +147,13 @@ def test_a_guess_rounds_x_only_for_a_clear_gain(gain, family):
 
 @pytest.mark.parametrize(
     ("m", "n", "k", "rounds"),
-    [(2048, 2048, 4096, True), (2048, 1024, 8192, False), (256, 4096, 4096, True), (128, 4096, 4096, False)],
+    [(2048, 2048, 4096, True), (2048, 1024, 8192, False), (512, 4096, 4096, True), (256, 4096, 4096, False)],
 )
 def test_a_guess_does_not_round_x_for_a_narrow_layer_or_a_short_product(m, n, k, rounds):
     p = get_op("w4a8").problem(m=m, n=n, k=k)
     predictor = msgspec.structs.replace(shipped_predictor(), weights={"w4a8_wgmma": -0.5}, trees=[])
-    first, *others = Ranking(predictor, p, H100).fastest_first(list(families_of(p.op).values()), promising=True)
+    first, *_ = Ranking(predictor, p, H100).fastest_first(list(families_of(p.op).values()), promising=True)
     assert (first.family == "w4a8_wgmma") == rounds
-    assert any(each.family == "w4a8_wgmma" for each in others)  # a search still starts from some
 
 
 def test_a_few_trials_of_its_own_do_not_cost_a_family_its_twins_shortlist():
@@ -179,6 +185,7 @@ def test_a_family_with_no_trials_is_ranked_as_its_twin(m, family):
     assert families()[name].is_promising(p, H100, config)
 
 
+@pytest.mark.usefixtures("no_shipped_rows")
 def test_a_users_winner_on_a_similar_layer_overrules_the_model(tmp_path):
     outsider = Candidate(served().family, {**served().config, "STAGES": 2, "X_STAGES": 2})
     assert outsider not in ranked()
@@ -199,6 +206,7 @@ def test_a_winner_with_no_room_for_zero_points_serves_only_its_own_problem():
     assert tight not in ranked(beside) and decode.is_promising(beside, H100, tight.config)  # a search still tries it
 
 
+@pytest.mark.usefixtures("no_shipped_rows")
 def test_a_users_trials_reorder_what_their_winner_leaves_open():
     store(row(BESIDE_IT, served()))
     first, second, third, *_ = ranked()
@@ -207,6 +215,7 @@ def test_a_users_trials_reorder_what_their_winner_leaves_open():
     assert [each for each in ranked() if each in (first, second, third)] == [first, third, second]
 
 
+@pytest.mark.usefixtures("no_shipped_rows")
 def test_a_trial_that_failed_a_later_check_is_not_proposed():
     first = served()
     wrong = Candidate(first.family, {**first.config, "STAGES": 2, "X_STAGES": 2})
@@ -217,6 +226,7 @@ def test_a_trial_that_failed_a_later_check_is_not_proposed():
     assert wrong not in ranked()
 
 
+@pytest.mark.usefixtures("no_shipped_rows")
 def test_rows_that_cannot_be_used_do_not_hide_the_next_nearest(tmp_path):
     outsider = Candidate(served().family, {**served().config, "STAGES": 2, "X_STAGES": 2})
     unusable = [
@@ -229,10 +239,14 @@ def test_rows_that_cannot_be_used_do_not_hide_the_next_nearest(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("op", "family", "gpu"),
-    [("w4a16", "w4a16_mma", A100), ("w8a16", "w8a16_mma", A100), ("w4a8", "w4a8_wgmma", H100)],
+    ("op", "family", "gpu", "change"),
+    [
+        *((op, f"{op}_mma", A100, change) for op in ("w4a16", "w8a16") for change in ({"dtype": "fp16"}, {"k": 24576})),
+        ("w4a8", "w4a8_wgmma", H100, {"dtype": "fp16"}),
+        ("w4a8", "w4a8_wgmma", H100, {"k": 10240}),  # from farther off, the model has a say
+    ],
 )
-@pytest.mark.parametrize("change", [{"dtype": "float16"}, {"k": 24576}], ids=str)
+@pytest.mark.usefixtures("no_shipped_rows")
 def test_a_users_winner_serves_the_layers_beside_it(op, family, gpu, change):
     tuned = get_op(op).problem(m=2048, n=8192, k=8192)
     own = Candidate(family, {**families()[family].space.default, "STAGES": 2})
@@ -241,6 +255,7 @@ def test_a_users_winner_serves_the_layers_beside_it(op, family, gpu, change):
     assert served(tuned.replace(**change), gpu) == own
 
 
+@pytest.mark.usefixtures("no_shipped_rows")
 def test_x_is_not_rounded_beside_a_layer_where_that_was_slower():
     tuned = get_op("w4a8").problem(m=2048, n=8192, k=8192)
     assert served(tuned.replace(k=8448)).family == "w4a8_wgmma"
@@ -278,6 +293,7 @@ def test_every_process_makes_the_same_choices():
     assert len(answers) == 1
 
 
+@pytest.mark.usefixtures("no_shipped_rows")
 def test_a_database_that_is_damaged_later_does_not_stop_a_guess():
     path = store(row(BESIDE_IT, expected := ranked()[1]))
     CATALOG.choose(BESIDE_IT, H100)
@@ -285,14 +301,21 @@ def test_a_database_that_is_damaged_later_does_not_stop_a_guess():
     assert served() == expected
 
 
-def starts(*names):
+def starts(*names, p=UNTUNED):
     with Store() as opened:
         history = History(opened, SimpleNamespace(gpu=H100), "tune")
-        return list(history.starts(UNTUNED, [families()[name] for name in names]))
+        return list(history.starts(p, [families()[name] for name in names]))
 
 
 def test_a_search_starts_from_the_fastest_predictions():
     assert starts(*families_of(UNTUNED.op))[:8] == ranked()[:8]
+
+
+@pytest.mark.parametrize("m", [128, 256])
+def test_a_search_starts_from_a_prediction_that_rounds_x_even_where_no_guess_would(m):
+    p, rounding = get_op("w4a8").problem(m=m, n=5120, k=5120), families()["w4a8_wgmma"]
+    assert served(p).family != rounding.name
+    assert CATALOG.likely_fastest(p, H100, [rounding])[0] in starts(*families_of(p.op), p=p)
 
 
 def test_a_copy_of_a_built_in_family_starts_from_the_originals_predictions(tmp_path):
@@ -313,6 +336,7 @@ def own_family(tmp_path):
         yield Candidate("toy", {"TILE": 64, "STAGES": 3, "UNPACK": "shift"})
 
 
+@pytest.mark.usefixtures("no_shipped_rows")
 def test_a_users_family_serves_beside_where_it_won_and_nowhere_else(own_family):
     assert served().family != "toy"
     store(row(BESIDE_IT, own_family))
@@ -320,6 +344,7 @@ def test_a_users_family_serves_beside_where_it_won_and_nowhere_else(own_family):
     assert served(UNTUNED.replace(m=1)).family != "toy"
 
 
+@pytest.mark.usefixtures("no_shipped_rows")
 def test_the_predictor_does_not_read_a_users_template(own_family):
     store(row(BESIDE_IT, built_in := served()), row(problem(64, 2560, 8192), own_family))
     assert served() == built_in

@@ -21,7 +21,7 @@ _JOINING = 3  # of a neighbour's fastest
 
 # What a guess must gain over its op's stand-in: leave to round x must not make a call slower.
 _CLEAR_GAIN, _UNSEEN_GAIN = 0.1, 1.0
-_NARROWEST, _LEAST_FLOPS_AN_SM = 2048, 6e7
+_NARROWEST, _LEAST_FLOPS_AN_SM = 2048, 9e7
 _UNTRIED_SLOWDOWN = 0.02  # the least by which a config that a neighbour has no time for is taken to have lost there
 _HALF_TRUST = 2.0  # the distance at which a neighbour's times count for as much as the model's
 _ALIKE = 1.0

@@ -100,7 +100,9 @@ class History:
         nearest = CATALOG.at(self._store.path).nearest_winners(problem, self._gpu)
         yield from map(candidate_of, itertools.islice(nearest, _NEAREST_WINNERS))
         for family in families:
-            if family.is_built_in:
+            if family.is_built_in and problem.stand_in:  # the stand-in's many winners can crowd it out of the ranking
+                yield from self._predicted(problem, [family])[:1]
+            elif family.is_built_in:
                 yield from itertools.islice((each for each in predicted if each.family == family.name), 1)
             else:
                 yield from itertools.islice(self._inherited(problem, family), _INHERITED)
