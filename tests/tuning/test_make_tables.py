@@ -69,5 +69,6 @@ def test_a_run_keeps_its_trials_in_the_place_of_those_problems_older_ones(shippe
     for budget in ("9", "3"):
         make_tables(RecordedMeasurer(recording(best=256), GPU), monkeypatch, tmp_path, budget)
     kept = read_kept(shipped.parent / "trials" / "stand-in")
-    assert [trial.problem["n"] for trial in kept] == [64] * 3 + [128] * 3
+    for is_final in (False, True):
+        assert [trial.problem["n"] for trial in kept if trial.is_final == is_final] == [64] * 3 + [128] * 3
     assert all(trial.chained_us == 5 + abs(trial.config["THREADS"] - 256) / 32 for trial in kept)

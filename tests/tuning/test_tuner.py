@@ -23,6 +23,7 @@ from tunegen.tuning.recordings import Recording, read_recording
 from tunegen.tuning.settings import TuneSettings
 from tunegen.tuning.store import Store
 from tunegen.tuning.tuner import Tuner
+from tunegen.winners.defaults import default_config
 
 
 class Watched(RecordedMeasurer):
@@ -238,7 +239,9 @@ def test_a_config_that_the_prefer_lines_pass_over_can_still_win(store):
 
 def test_rounding_x_never_wins_against_a_faster_16_bit_winner_that_the_search_missed():
     rounding = get_op("w4a8").problem(m=2048, n=4096, k=4096)
-    exact, default = (tunegen.lookup(op, m=2048, n=4096, k=4096, gpu="H100")[:2] for op in ("w4a16", "w4a8"))
+    exact = tunegen.lookup(**rounding.stand_in.fields, gpu="H100")[:2]
+    family, config = default_config(rounding, H100)
+    default = family.name, config
     measurer = RecordedMeasurer(Recording([(Candidate(*default), 2.0), (Candidate(*exact), 1.0)]), H100)
     measurer.candidates = lambda problem, families: [Candidate(*default)]
     with Store() as store:
