@@ -6,9 +6,9 @@ import traceback
 from typing import NamedTuple
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
-from support.checkpoints import dense_model, sample, write_folder
+from support.checkpoints import dense_model, sample, shared_folder, write_folder
 
 PROMPT = [(7 * i * i + 3) % 256 for i in range(24)]
 SHAPE = {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 2}
@@ -26,6 +26,7 @@ FORMATS = {
     "modelopt": ("modelopt", {}),
     "mxfp4": ("mxfp4-pack-quantized", {}),
 }
+GOLDEN_MIXTURES = ["gpt_oss_mxfp4", "mixtral_ct_int4_asym_g64", "qwen2_moe_gptq_g64", "qwen3_moe_ct_nvfp4"]
 # What needs neither FlashAttention nor FlashInfer.
 ON_A_GPU = {"attention_backend": "TRITON_ATTN"}
 ON_A_GPU |= {"kernel_config": {"enable_flashinfer_autotune": False, "enable_cutedsl_warmup": False}}
@@ -99,6 +100,29 @@ def tiny_mixture(folder, name, seed=0, edit=None, **shape):
     if edit:
         edit(config, tensors)
     return Model(str(write_folder(folder, config, tensors)), twin)
+
+
+class Golden(NamedTuple):
+    """A model that a real library packed."""
+
+    folder: str
+    layers: int
+    prompts: list
+    expected: torch.Tensor
+
+    def assert_served(self, served):
+        assert sum(name.endswith("routed_experts") for name in served.ours[0]) == self.layers, served.log
+        error = torch.tensor(served.logprobs) - self.expected
+        assert error.norm() < 0.05 * (self.expected - self.expected.mean()).norm()
+
+
+def golden_mixture(folder, name):
+    source = shared_folder("golden-models") / name
+    golden, config = load_file(source / "expected.safetensors"), json.loads((source / "config.json").read_text())
+    write_folder(folder, config, load_file(source / "model.safetensors"))  # vLLM would read the expected values too
+    prompts = golden["input_ids"]
+    expected = golden["logits"].log_softmax(-1)[:, :-1].gather(2, prompts[:, 1:, None])[..., 0]
+    return Golden(str(folder), config["num_hidden_layers"], prompts.tolist(), expected)
 
 
 def _layer(kind, options, n, k, seed, order_seed):

@@ -1,10 +1,5 @@
-import json
-
 import pytest
-import torch
-from safetensors.torch import load_file
-from support.checkpoints import shared_folder, write_folder
-from support.vllm_models import assert_close, tiny_mixture
+from support.vllm_models import GOLDEN_MIXTURES, assert_close, golden_mixture, tiny_mixture
 
 EXPERTS = "model.layers.0.mlp.experts.routed_experts"
 
@@ -46,17 +41,7 @@ def test_a_reload_keeps_every_address(in_vllm, tmp_path):
     assert_close(states[1][0], second.expected())
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["gpt_oss_mxfp4", "mixtral_ct_int4_asym_g64", "qwen2_moe_gptq_g64", "qwen3_moe_ct_nvfp4"],
-)
+@pytest.mark.parametrize("name", GOLDEN_MIXTURES)
 def test_models_that_the_real_libraries_packed(name, in_vllm, tmp_path):
-    folder = shared_folder("golden-models") / name
-    golden = load_file(folder / "expected.safetensors")
-    prompts = golden["input_ids"]
-    expected = golden["logits"].log_softmax(-1)[:, :-1].gather(2, prompts[:, 1:, None])[..., 0]
-    config = json.loads((folder / "config.json").read_text())
-    write_folder(tmp_path, config, load_file(folder / "model.safetensors"))
-    served = in_vllm("serve", str(tmp_path), prompts.tolist(), dtype="bfloat16", max_model_len=64)
-    assert sum(name.endswith("routed_experts") for name in served.ours[0]) == config["num_hidden_layers"], served.log
-    assert (torch.tensor(served.logprobs) - expected).norm() < 0.05 * (expected - expected.mean()).norm()
+    model = golden_mixture(tmp_path, name)
+    model.assert_served(in_vllm("serve", model.folder, model.prompts, dtype="bfloat16", max_model_len=64))

@@ -32,8 +32,12 @@ def _measure(llm: Any, batch: int, prompt: int, steps: int) -> dict[str, Any]:
     seconds = []
     for count in (1, SHORT, SHORT + steps):
         sampling = vllm.SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False)
+        llm.sleep(level=0)  # or the core would start on the first prompts, and chance would set the count of steps
+        llm.enqueue(prompts, sampling, use_tqdm=False)
+        llm.llm_engine.is_sleeping()  # the core answers once it has every prompt
         started = time.perf_counter()
-        outputs = llm.generate(prompts, sampling, use_tqdm=False)
+        llm.wake_up(["scheduling"])
+        outputs = llm.wait_for_completion(use_tqdm=False)
         seconds.append(time.perf_counter() - started)
     return {"seconds": seconds, "first_tokens": [output.outputs[0].token_ids[0] for output in outputs]}
 
