@@ -8,6 +8,7 @@ import torch
 
 import tunegen
 from tunegen.bench import peers, running
+from tunegen.bench.comparison import Times
 from tunegen.bench.peers.humming import weighted_sum_source
 from tunegen.bench.routing import ids_of
 from tunegen.bench.suites import problems_of
@@ -46,7 +47,8 @@ def workload(monkeypatch):
         "current_gpu": lambda: Gpu("Fake", "sm_90a", 132),
         "load": mock.Mock(),
         "Workload": lambda problem, device: workload,
-        "chained_and_spaced": tuple,
+        "entrant_of": Times._make,
+        "time_in_turns": dict,
         "floor_calls": lambda nbytes: (1, 4),
         "peers_of": lambda *_: others,
     }.items():

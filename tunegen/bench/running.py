@@ -6,9 +6,10 @@ from collections.abc import Collection, Iterator, Sequence
 
 import torch
 
-from tunegen.bench.comparison import DEFAULT, FLOOR, TUNED, UNROUNDED, Comparison, Times
+from tunegen.bench.comparison import DEFAULT, FLOOR, TUNED, UNROUNDED, Comparison
 from tunegen.bench.peers import Unsupported, peers_of
 from tunegen.bench.routing import Routing, ids_of
+from tunegen.bench.turns import Entrant, entrant_of, time_in_turns
 from tunegen.errors import InvalidValue, TunegenError
 from tunegen.files import StrPath
 from tunegen.kernels import driver
@@ -17,7 +18,7 @@ from tunegen.ops import families
 from tunegen.problems import Problem
 from tunegen.runtime.serving import load
 from tunegen.tuning.measuring import Failure
-from tunegen.tuning.measuring.timing import chained_and_spaced, floor_calls
+from tunegen.tuning.measuring.timing import floor_calls
 from tunegen.tuning.measuring.workload import Workload
 from tunegen.tuning.store import Store
 from tunegen.winners.catalog import CATALOG, Catalog
@@ -41,8 +42,7 @@ def bench(
     with Store(db) as store:
         for problem in problems:
             comparison = Comparison(problem, CATALOG.at(db).choose(problem, gpu), routing)
-            _time_our_kernels(comparison, gpu, CATALOG.at(db))
-            _time_peers(comparison, peers)
+            _time(comparison, gpu, CATALOG.at(db), peers)
             if routing == "even" and not problem.chosen_variants:
                 for name, times in comparison.times.items():
                     store.add_benchmark(problem, gpu, name, *times)
@@ -59,32 +59,40 @@ def current_gpu() -> Gpu:
     return gpu
 
 
-def _time_our_kernels(comparison: Comparison, gpu: Gpu, catalog: Catalog) -> None:
-    problem, choice, device = comparison.problem, comparison.choice, driver.current_device()
-    workload = Workload(problem, device)
+def _time(comparison: Comparison, gpu: Gpu, catalog: Catalog, peers: Collection[str] | None) -> None:
+    workload = Workload(comparison.problem, driver.current_device())  # our graphs hold only its addresses
     if comparison.routing != "even":
-        workload.inputs["ids"].copy_(torch.tensor(ids_of(problem, comparison.routing)))
+        workload.inputs["ids"].copy_(torch.tensor(ids_of(comparison.problem, comparison.routing)))
+    entrants = _our_entrants(comparison, workload, gpu, catalog)
+    entrants[FLOOR] = entrant_of(floor_calls(comparison.floor_bytes))
+    comparison.times = time_in_turns(entrants | _peer_entrants(comparison, peers))
+
+
+def _our_entrants(comparison: Comparison, workload: Workload, gpu: Gpu, catalog: Catalog) -> dict[str, Entrant]:
+    problem, choice, entrants = comparison.problem, comparison.choice, {}
     kernels = {TUNED: (families()[choice.template], choice.config), DEFAULT: default_config(problem, gpu)}
     if stand_in := problem.stand_in:  # its families run this problem too, so both meet the same tensors
         unrounded = catalog.choose(stand_in, gpu)
         kernels[UNROUNDED] = families()[unrounded.template], unrounded.config
     for name, (family, config) in kernels.items():
-        launcher = load(family.render(problem, gpu, config), problem, device)
+        launcher = load(family.render(problem, gpu, config), problem, driver.current_device())
         try:
             workload.check(launcher)
         except Failure as failure:
             raise TunegenError(f"{family.name} {dict(config)} is wrong on {problem}: {failure.reason}") from None
-        comparison.times[name] = Times(*chained_and_spaced(workload.calls(launcher)))
-    comparison.times[FLOOR] = Times(*chained_and_spaced(floor_calls(comparison.floor_bytes)))
+        entrants[name] = entrant_of(workload.calls(launcher))
+    return entrants
 
 
-def _time_peers(comparison: Comparison, wanted: Collection[str] | None) -> None:
+def _peer_entrants(comparison: Comparison, wanted: Collection[str] | None) -> dict[str, Entrant]:
+    """The comparison learns why any other peer is left out."""
+    entrants = {}
     for name, peer in peers_of(comparison.problem, comparison.routing).items():
         if wanted is not None and name not in wanted:
             continue
         try:
             with contextlib.redirect_stdout(sys.stderr):  # whatever a library prints is not our data
-                comparison.times[name] = Times(*chained_and_spaced(peer(comparison.problem)))
+                entrants[name] = entrant_of(peer(comparison.problem))
         except ModuleNotFoundError as error:
             comparison.skipped[name] = f"{error.name} is not installed"
         except Unsupported as error:
@@ -92,6 +100,7 @@ def _time_peers(comparison: Comparison, wanted: Collection[str] | None) -> None:
         except Exception as error:
             comparison.skipped[name] = f"it failed: {error!r:.200}"
             _require_live_gpu(name)
+    return entrants
 
 
 def _require_live_gpu(peer: str) -> None:
